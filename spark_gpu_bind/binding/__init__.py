@@ -1,0 +1,1 @@
+"""Holding one process to its GPUs."""

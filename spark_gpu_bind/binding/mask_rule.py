@@ -1,0 +1,68 @@
+"""What a value written to CUDA_VISIBLE_DEVICES means inside a bound process."""
+
+import json
+import re
+import warnings
+from dataclasses import asdict, dataclass, field
+
+from spark_gpu_bind.devices.masks import MASK, is_id
+from spark_gpu_bind.errors import AddressError
+
+_SHELL_ASSIGNMENT = re.compile(rf"""(?<![^\s;&|(]){MASK}=(["']?)([0-9][0-9,]*)\1(?![^\s;&|)])""")
+
+
+@dataclass(frozen=True)
+class MaskRule:
+    """The process may use `entries`, and nothing else. No entries means no GPU."""
+
+    entries: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)  # ordinal, address or UUID -> entry
+    why_empty: str = "this task was assigned no GPU"
+
+    @property
+    def mask(self) -> str:
+        return ",".join(self.entries)
+
+    @property
+    def counts_by_index(self) -> bool:
+        return bool(self.entries) and not is_id(self.entries[0])
+
+    def translate(self, value: str | None) -> str:
+        """The mask to use where code asked for `value`; None asks for no mask at all."""
+        if value is None or value == self.mask:
+            return self.mask
+        words = [word.strip() for word in value.split(",") if word.strip()]
+        if not words or not (words[0][0].isdigit() or is_id(words[0])):
+            return value  # "", "-1" and the like: the code wants no GPU
+        if not self.entries:
+            warnings.warn(
+                f"{MASK} stays empty, and {value!r} is ignored: {self.why_empty}.", stacklevel=4
+            )
+            return ""
+        return ",".join(dict.fromkeys(self._entry(word, value) for word in words))
+
+    def translate_shell(self, command: str) -> str:
+        """Translate literal assignments, as in `CUDA_VISIBLE_DEVICES=0 python train.py`."""
+        return _SHELL_ASSIGNMENT.sub(lambda found: f"{MASK}={self.translate(found[2])}", command)
+
+    def _entry(self, word: str, value: str) -> str:
+        if is_id(word):
+            matches = {e for a, e in self.aliases.items() if a.lower().startswith(word.lower())}
+            if len(matches) == 1:
+                return matches.pop()
+        elif (alias := word.lstrip("0") or "0") in self.aliases:
+            return self.aliases[alias]
+        elif word in self.entries:
+            return word
+        numbers = ", ".join(alias for alias in self.aliases if not is_id(alias))
+        raise AddressError(
+            f"{MASK}={value!r} asks for a GPU that this process was not assigned. Use {numbers}, "
+            "or leave the variable alone: it already names the right GPUs."
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "MaskRule":
+        return cls(**json.loads(text))

@@ -1,0 +1,1 @@
+"""This folder goes on a child's PYTHONPATH, so it holds nothing but sitecustomize."""

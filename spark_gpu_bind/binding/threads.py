@@ -1,0 +1,91 @@
+"""Python threads and pools take the device of the thread that gave them work."""
+
+import functools
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from spark_gpu_bind.binding import assignment
+from spark_gpu_bind.devices import libcuda
+
+_POOL_METHODS = (
+    "apply_async",
+    "imap",
+    "imap_unordered",
+    "map",
+    "map_async",
+    "starmap",
+    "starmap_async",
+)
+
+
+def _misplaced_by_earlier_task() -> int | None:
+    """The ordinal that this thread should move to, if it is not on one of the task's GPUs."""
+    bound = assignment.current()
+    if bound is None or bound.mode != "select" or not bound.devices:
+        return None
+    if libcuda.current_ordinal() in (device.ordinal for device in bound.devices):
+        return None
+    return bound.device.ordinal
+
+
+def _on_callers_device(work: Callable[..., Any]) -> Callable[..., Any]:
+    if assignment.current() is None:
+        return work
+    ordinal = _misplaced_by_earlier_task()
+    if ordinal is None and (ordinal := libcuda.current_ordinal()) is None:
+        return work
+
+    def placed(*arguments: Any, **options: Any) -> Any:
+        libcuda.make_current(ordinal)
+        return work(*arguments, **options)
+
+    return placed
+
+
+def _place_submitted_work(owner: type, name: str) -> None:
+    submit = getattr(owner, name)
+
+    @functools.wraps(submit)
+    def placed_submit(pool: Any, *arguments: Any, **options: Any) -> Any:
+        if arguments:
+            arguments = (_on_callers_device(arguments[0]), *arguments[1:])
+        elif "func" in options:
+            options["func"] = _on_callers_device(options["func"])
+        return submit(pool, *arguments, **options)
+
+    setattr(owner, name, placed_submit)
+
+
+@functools.cache
+def inherit_devices() -> None:
+    """Patch the standard library's ways to hand work to a thread. Lasts for the process."""
+    start, get = threading.Thread.start, queue.Queue.get
+
+    @functools.wraps(start)
+    def placed_start(thread: threading.Thread) -> None:
+        run = _on_callers_device(thread.run)
+
+        def run_once() -> None:
+            del vars(thread)["run"]  # a cycle would keep the thread's arguments alive
+            run()
+
+        vars(thread)["run"] = run_once
+        start(thread)
+
+    @functools.wraps(get)
+    def placed_get(*arguments: Any, **options: Any) -> Any:
+        # A hand-made pool that outlives a task is still on that task's GPU.
+        item = get(*arguments, **options)
+        if (ordinal := _misplaced_by_earlier_task()) is not None:
+            libcuda.make_current(ordinal)
+        return item
+
+    threading.Thread.start = placed_start  # type: ignore[method-assign,assignment]
+    queue.Queue.get = placed_get  # type: ignore[method-assign]
+    _place_submitted_work(ThreadPoolExecutor, "submit")
+    for name in _POOL_METHODS:
+        _place_submitted_work(ThreadPool, name)

@@ -1,0 +1,1 @@
+"""The spark-gpu-bind and spark-gpu-bind-python commands."""

@@ -1,0 +1,1 @@
+"""From Spark columns to Arrow blocks to device arrays."""

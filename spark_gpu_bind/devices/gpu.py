@@ -1,0 +1,73 @@
+"""What is known about one GPU or MIG instance, and about the host that has it."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from spark_gpu_bind.devices import libcuda
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int  # as nvidia-smi numbers it; a MIG instance has its parent's
+    uuid: str
+    name: str
+    exclusive: bool = False
+    cpus: tuple[int, ...] = ()  # NUMA-local; empty if unknown
+    mig_enabled: bool = False
+    mig_path: str = ""  # an instance's older id, MIG-GPU-<parent>/<gi>/<ci>
+
+    @property
+    def is_mig_instance(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.uuid})"
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Gpu":
+        return cls(**{**values, "cpus": tuple(values.get("cpus", ()))})
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: tuple[Gpu, ...]
+    source: str = "nvml"  # or "cuda", where NVML does not work
+    driver: str = ""
+    cuda_version: int = 0
+    # UUIDs as an integer mask counts them; empty where that is nvidia-smi's order.
+    cuda_order: tuple[str, ...] = ()
+
+    @property
+    def cards(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if not gpu.is_mig_instance]
+
+    def instances(self, card: Gpu) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if gpu.is_mig_instance and gpu.index == card.index]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Inventory":
+        values = json.loads(text)
+        values["gpus"] = tuple(map(Gpu.from_dict, values["gpus"]))
+        values["cuda_order"] = tuple(values["cuda_order"])
+        return cls(**values)
+
+
+def on_wsl() -> bool:
+    return os.path.exists(os.path.join(libcuda.WSL_LIBRARY_FOLDER, libcuda.LIBRARY)) or (
+        "WSL_DISTRO_NAME" in os.environ
+    )
+
+
+def mps_running() -> bool:
+    folder = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    return os.path.exists(os.path.join(folder, "control"))
+
+
+def admits_one_process(gpu: Gpu) -> bool:
+    """Under MPS, exclusive mode restricts the server and not its clients."""
+    return gpu.exclusive and not mps_running()

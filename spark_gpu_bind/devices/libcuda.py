@@ -1,0 +1,126 @@
+"""The few CUDA driver calls that binding needs, through ctypes."""
+
+import ctypes
+import functools
+import os
+import uuid
+from typing import Any
+
+from spark_gpu_bind.errors import CudaError, NoGpuError
+
+LIBRARY = "libcuda.so.1"
+WSL_LIBRARY_FOLDER = "/usr/lib/wsl/lib"
+DEVICE_UNAVAILABLE = 46
+NO_DEVICE = 100
+_COMPUTE_MODE_ATTRIBUTE = 20
+_MEANINGS = {
+    2: "out of memory",
+    3: "CUDA is not started, or this process was forked after it started; use 'spawn'",
+    DEVICE_UNAVAILABLE: "the GPU is busy or unavailable",
+    NO_DEVICE: "no GPU is visible",
+    101: "invalid device ordinal",
+    201: "this thread has no current context",
+}
+_retained: dict[int, int] = {}
+os.register_at_fork(after_in_child=_retained.clear)
+
+
+def open_driver_library(name: str) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        if not os.path.exists(in_wsl := os.path.join(WSL_LIBRARY_FOLDER, name)):
+            raise
+        return ctypes.CDLL(in_wsl)
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        return open_driver_library(LIBRARY)
+    except OSError as error:
+        raise NoGpuError(
+            f"The NVIDIA driver cannot be loaded ({error}). Install it, or give the container "
+            "access to the GPUs."
+        ) from None
+
+
+def call(function: str, *arguments: Any) -> None:
+    if code := getattr(library(), function)(*arguments):
+        meaning = _MEANINGS.get(code, "see CUresult in the CUDA driver API")
+        raise CudaError(f"{function} failed with CUDA error {code}: {meaning}.", code)
+
+
+def _integer(function: str, *arguments: Any) -> int:
+    value = ctypes.c_int()
+    call(function, ctypes.byref(value), *arguments)
+    return value.value
+
+
+def started() -> bool:
+    """Whether cuInit has succeeded in this process. Loads nothing and starts nothing."""
+    try:
+        loaded = ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(loaded.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+
+
+def start() -> None:
+    call("cuInit", 0)
+
+
+def driver_version() -> int:
+    """The newest CUDA that the driver supports, such as 13000."""
+    return _integer("cuDriverGetVersion")
+
+
+def device_count() -> int:
+    return _integer("cuDeviceGetCount")
+
+
+def device_uuid(ordinal: int) -> str:
+    """The bare UUID, without "GPU-" or "MIG-"."""
+    raw = ctypes.create_string_buffer(16)
+    # Only the second version tells MIG instances from their parent.
+    function = next(f for f in ("cuDeviceGetUuid_v2", "cuDeviceGetUuid") if hasattr(library(), f))
+    call(function, raw, _integer("cuDeviceGet", ordinal))
+    return str(uuid.UUID(bytes=raw.raw))
+
+
+def device_name(ordinal: int) -> str:
+    name = ctypes.create_string_buffer(256)
+    call("cuDeviceGetName", name, len(name), _integer("cuDeviceGet", ordinal))
+    return name.value.decode()
+
+
+def compute_mode(ordinal: int) -> int:
+    device = _integer("cuDeviceGet", ordinal)
+    return _integer("cuDeviceGetAttribute", _COMPUTE_MODE_ATTRIBUTE, device)
+
+
+def has_context(ordinal: int) -> bool:
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    device = _integer("cuDeviceGet", ordinal)
+    call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(active))
+    return bool(active.value)
+
+
+def make_current(ordinal: int) -> None:
+    """Put the calling thread on the device's primary context, which all libraries share."""
+    if ordinal not in _retained:
+        start()
+        context = ctypes.c_void_p()
+        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _integer("cuDeviceGet", ordinal))
+        _retained[ordinal] = context.value or 0
+    call("cuCtxSetCurrent", ctypes.c_void_p(_retained[ordinal]))
+
+
+def current_ordinal() -> int | None:
+    """The calling thread's device, or None if it has no context. Starts nothing."""
+    if not started():
+        return None
+    try:
+        return _integer("cuCtxGetDevice")
+    except CudaError:
+        return None

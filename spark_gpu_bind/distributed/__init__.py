@@ -1,0 +1,1 @@
+"""Gang-scheduled training and batch prediction for any framework."""

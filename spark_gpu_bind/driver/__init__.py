@@ -1,0 +1,1 @@
+"""Driver-side tools: the guard, session set-up, preflight checks and the audit."""

@@ -1,0 +1,148 @@
+"""Turn the hook and the guard on for a session that is about to be built."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Mapping
+
+from pyspark.sql import SparkSession
+
+from spark_gpu_bind import settings
+from spark_gpu_bind.binding.leases import leasable_gpus
+from spark_gpu_bind.devices.inventory import read_inventory
+from spark_gpu_bind.devices.masks import MASK, inherited_mask
+from spark_gpu_bind.driver.guard import HOOK, HOOK_SETTING, guard_driver
+from spark_gpu_bind.driver.shipping import shipping_settings
+from spark_gpu_bind.errors import NoGpuError, SettingError
+from spark_gpu_bind.executor import driver_internals
+from spark_gpu_bind.executor.header import KNOWN_VERSIONS, spark_version
+
+EXECUTOR_ENV = "spark.executorEnv."
+WORKER_SETTING, WORKER = "spark.python.worker.module", "spark_gpu_bind.worker"
+_SETTING = EXECUTOR_ENV + settings.PREFIX
+
+
+def is_in_process(master: str) -> bool:
+    """True for local and local[N], which cannot schedule GPUs."""
+    return re.fullmatch(r"local(\[.*\])?", master.strip()) is not None
+
+
+def executor_settings(conf: Mapping[str, str]) -> settings.Settings:
+    prefixed = {key: value for key, value in conf.items() if key.startswith(EXECUTOR_ENV)}
+    return settings.load({key.removeprefix(EXECUTOR_ENV): v for key, v in prefixed.items()})
+
+
+def configure(
+    builder: SparkSession.Builder, *, guard: bool = True, ship: bool = False
+) -> SparkSession.Builder:
+    """Add the executor hook to `builder`, keeping its own settings, and guard the driver.
+
+    `ship` sends this package to executors where it is not installed.
+    """
+    if not hasattr(builder, "getOrCreate") or isinstance(builder, SparkSession):
+        raise SettingError(
+            "configure() takes a builder, since a running session cannot get the hook: "
+            "configure(SparkSession.builder).getOrCreate()."
+        )
+    options = driver_internals.builder_options(builder)
+    executor_settings(options)
+    if guard:
+        guard_driver()
+    if _is_for_remote_server(options):
+        return builder
+    options |= _hook_settings(options)
+    create = builder.getOrCreate
+
+    # The master and other settings may still come, from the caller or from spark-submit.
+    def complete_then_create() -> SparkSession:
+        if context := driver_internals.running_context():
+            _require_hook(dict(context.getConf().getAll()))
+        elif not _is_for_remote_server(options):
+            options.update(_completed(options, ship))
+        return create()
+
+    vars(builder)["getOrCreate"] = complete_then_create
+    return builder
+
+
+def _is_for_remote_server(options: Mapping[str, str]) -> bool:
+    remote = options.get("spark.remote", os.environ.get("SPARK_REMOTE", "")).startswith("sc://")
+    if remote:
+        warnings.warn(
+            f"A Spark Connect client cannot set the hook: start the server with {HOOK_SETTING}="
+            f"{HOOK}. Without it, only on_gpu and this package's wrappers bind tasks.",
+            stacklevel=3,
+        )
+    return remote
+
+
+def _require_hook(conf: Mapping[str, str]) -> None:
+    if conf.get(HOOK_SETTING) != HOOK:
+        raise SettingError(
+            "A Spark session without the hook is already running, and cannot get it now. Stop it "
+            f"first, start Spark with {HOOK_SETTING}={HOOK}, or use @spark_gpu_bind.on_gpu."
+        )
+
+
+def _hook_settings(conf: Mapping[str, str]) -> dict[str, str]:
+    added = {HOOK_SETTING: HOOK}
+    if (daemon := conf.get(HOOK_SETTING, HOOK).strip()) not in (HOOK, "pyspark.daemon"):
+        if daemon.startswith("rapids."):
+            raise SettingError(
+                "spark-rapids' Python GPU support needs its own daemon. Use guard_driver() and "
+                "@spark_gpu_bind.on_gpu in place of configure()."
+            )
+        added[_SETTING + "CHAIN_DAEMON"] = daemon
+    if conf.get("spark.python.use.daemon", "true").strip().lower() == "false":
+        added[WORKER_SETTING] = WORKER
+        if (worker := conf.get(WORKER_SETTING, WORKER).strip()) not in (WORKER, "pyspark.worker"):
+            added[_SETTING + "CHAIN_WORKER"] = worker
+    return added
+
+
+def _completed(options: dict[str, str], ship: bool) -> dict[str, str]:
+    local_server = options.get("spark.remote", os.environ.get("SPARK_REMOTE"))
+    if local_server:
+        conf = options | {"spark.master": local_server}
+    else:
+        own = {key: value for key, value in options.items() if (key, value) != (HOOK_SETTING, HOOK)}
+        conf = driver_internals.launch_settings(own)
+    master, resource = conf.get("spark.master", "local"), executor_settings(conf).resource
+    added = _hook_settings(conf)
+    if master.startswith("local") and "spark.pyspark.python" not in conf:
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)  # the one that has this package
+    if is_in_process(master):
+        added |= _lease_settings(conf, resource)
+    if ship:
+        added |= shipping_settings(conf, is_in_process(master))
+    if spark_version() not in KNOWN_VERSIONS:
+        warnings.warn(
+            "This spark-gpu-bind does not know this version of Spark. Tasks are bound safely, but "
+            "each starts a new process. Upgrade spark-gpu-bind to keep workers warm.",
+            stacklevel=3,
+        )
+        added["spark.python.worker.reuse"] = "false"
+    return added
+
+
+def _lease_settings(conf: Mapping[str, str], resource: str) -> dict[str, str]:
+    # With an amount, local[N] would wait for ever for a GPU that it cannot offer.
+    amounts = [f"spark.{owner}.resource.{resource}.amount" for owner in ("task", "executor")]
+    added = {key: "0" for key in amounts if key in conf}
+    if float(conf.get(amounts[0], "0")) > 1:
+        raise SettingError(
+            f"{amounts[0]} is {conf[amounts[0]]}, but on local[N] each task leases one GPU. "
+            "Remove the setting, or use a standalone or local-cluster master."
+        )
+    if _SETTING + "LEASE" in conf or settings.PREFIX + "LEASE" in os.environ:
+        return added
+    mask = conf.get(EXECUTOR_ENV + MASK, inherited_mask())
+    try:
+        leasable_gpus(mask, read_inventory(mask))
+    except NoGpuError as error:
+        if added:
+            raise
+        warnings.warn(f"Tasks will have no GPU. {error}", stacklevel=4)
+        return added
+    return added | {_SETTING + "LEASE": "true"}

@@ -1,0 +1,79 @@
+"""Keep the driver, its threads and its children off every GPU."""
+
+import functools
+import os
+from typing import Any
+
+from spark_gpu_bind import settings
+from spark_gpu_bind.binding import mask_lock
+from spark_gpu_bind.binding.mask_rule import MaskRule
+from spark_gpu_bind.binding.select import reveal_inherited_gpus
+from spark_gpu_bind.devices import libcuda
+from spark_gpu_bind.devices.inventory import read_inventory
+from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, hiding_variables, inherited_mask
+from spark_gpu_bind.errors import CudaAlreadyStartedError, NoGpuError, SettingError
+
+HOOK_SETTING, HOOK = "spark.python.daemon.module", "spark_gpu_bind.daemon"
+DRIVER_RULE = MaskRule(
+    why_empty="the driver guard is on (SPARK_GPU_BIND_DRIVER_GUARD=false turns it off)"
+)
+
+
+def is_guarded() -> bool:
+    return os.environ.get(MASK) == "" and HIDDEN_MASK in os.environ
+
+
+def guard_driver() -> None:
+    """Empty CUDA_VISIBLE_DEVICES and keep it so. SPARK_GPU_BIND_DRIVER_GUARD=false opts out."""
+    from pyspark import TaskContext
+
+    if not settings.load().driver_guard:
+        return
+    if TaskContext.get() is not None:
+        raise SettingError(
+            "guard_driver() was called inside a task, probably by a module that the task "
+            "imports. Move the call under `if __name__ == '__main__':`."
+        )
+    if libcuda.started():
+        raise CudaAlreadyStartedError(
+            "CUDA has already started in the driver, so its GPUs can no longer be hidden. Move "
+            "guard_driver() or configure() above the first GPU call, or move that call into a "
+            "task; torch.cuda.is_available(), a CuPy array and xgboost.train all count. In a "
+            "notebook, restart the kernel. To let the driver use GPUs, pass guard=False to "
+            "configure() or set SPARK_GPU_BIND_DRIVER_GUARD=false."
+        )
+    os.environ.update(hiding_variables())
+    mask_lock.lock(DRIVER_RULE)
+    _keep_gpus_for_local_executors()
+
+
+def release_driver() -> None:
+    if is_guarded():
+        reveal_inherited_gpus()
+        del os.environ[HIDDEN_MASK]
+
+
+@functools.cache
+def _keep_gpus_for_local_executors() -> None:
+    """Local executors inherit the empty mask. The hook sees through it; stock workers cannot."""
+    from pyspark import SparkContext
+
+    construct = SparkContext.__init__
+
+    @functools.wraps(construct)
+    def construct_then_restore(context: Any, *arguments: Any, **options: Any) -> None:
+        construct(context, *arguments, **options)
+        hooked = context.getConf().get(HOOK_SETTING) == HOOK
+        if is_guarded() and context.master.startswith("local") and not hooked:
+            context.environment.setdefault(MASK, _mask_that_shows_inherited_gpus())
+
+    SparkContext.__init__ = construct_then_restore  # type: ignore[method-assign,assignment]
+
+
+def _mask_that_shows_inherited_gpus() -> str:
+    if (mask := inherited_mask()) is not None:
+        return mask
+    try:  # Spark can set a worker's variable, but not unset it
+        return ",".join(card.uuid for card in read_inventory().cards)
+    except NoGpuError:
+        return ""

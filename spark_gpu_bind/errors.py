@@ -1,0 +1,94 @@
+"""One exception per cause. Every message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GpuBindError(RuntimeError):
+    """Base class of every error that this package raises."""
+
+
+class SettingError(GpuBindError, ValueError):
+    """A setting or an argument is misspelt or out of range."""
+
+
+class AddressError(GpuBindError):
+    """A GPU address or mask names no GPU, or more than one."""
+
+
+class NoGpuError(GpuBindError):
+    """GPU work was asked for where there is no GPU, or no GPU build of a library."""
+
+
+class GpuBusyError(GpuBindError):
+    """An exclusive-process GPU is held by another process."""
+
+
+class GpuMemoryError(GpuBindError):
+    """The work does not fit in the GPU's memory."""
+
+
+class NotBoundError(GpuBindError):
+    """The calling code is not in a task that the hook or `on_gpu` has bound."""
+
+
+class CudaError(GpuBindError):
+    """A call to the CUDA driver failed; `code` is its CUresult."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class CudaAlreadyStartedError(GpuBindError):
+    """CUDA started before the mask was set, so the mask can have no effect."""
+
+
+class ProtocolError(GpuBindError):
+    """Spark sent a task in a form that the hook cannot read."""
+
+
+class DeviceMismatchError(GpuBindError):
+    """A model, a batch or a thread is on another device than the task's."""
+
+
+class PreflightError(GpuBindError):
+    """The cluster cannot run the ranks that were asked for."""
+
+
+class TrackerError(GpuBindError):
+    """XGBoost's tracker did not start, or did not finish."""
+
+
+class DataError(GpuBindError, ValueError):
+    """A column is absent, or has a type or a value that cannot be used."""
+
+
+class ModelFileError(GpuBindError):
+    """A model or a checkpoint cannot be written or read."""
+
+
+class AuditError(GpuBindError):
+    """An audit found a problem, or could not be run."""
+
+
+class RankError(GpuBindError):
+    """A rank failed. `kind` is "raised", "died" or "stalled"; `rank` is None if unknown."""
+
+    def __init__(
+        self,
+        message: str,
+        rank: int | None = None,
+        host: str = "",
+        gpu: str = "",
+        kind: str = "raised",
+    ) -> None:
+        super().__init__(message)
+        self.rank, self.host, self.gpu, self.kind = rank, host, gpu, kind
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known word, or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    closest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[closest[0]]!r}?" if closest else ""

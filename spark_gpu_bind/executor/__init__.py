@@ -1,0 +1,1 @@
+"""The executor hook, and every other use of Spark's private API."""

@@ -1,0 +1,88 @@
+"""`on_gpu`: binding from inside the job, for clusters whose configuration is locked."""
+
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+from pyspark import TaskContext
+
+from spark_gpu_bind import settings
+from spark_gpu_bind.binding import assignment
+from spark_gpu_bind.binding.assignment import Assignment, Device
+from spark_gpu_bind.binding.select import select
+from spark_gpu_bind.devices import libcuda
+from spark_gpu_bind.errors import DeviceMismatchError, NotBoundError
+from spark_gpu_bind.executor import task_start
+from spark_gpu_bind.executor.admission import Grant
+from spark_gpu_bind.executor.bound_worker import hook_is_active
+from spark_gpu_bind.executor.in_place import grant_for
+
+F = TypeVar("F", bound=Callable[..., Any])
+_binding = threading.Lock()
+_grant = Grant()
+
+
+def _select_for(context: TaskContext, may_lease: bool) -> Assignment:
+    global _grant
+    task, options = context.taskAttemptId(), settings.load()
+
+    def still_running() -> bool:
+        running = TaskContext.get()
+        return running is not None and running.taskAttemptId() == task
+
+    _grant.close()
+    _grant = grant_for(context, options, may_lease or options.lease)
+    if not _grant.gpus:
+        return Assignment((), "select")
+    if _grant.exclusive or _grant.lease:
+        # Its context or lease would keep the GPU from the next task, in whatever worker.
+        task_start.forbid_reuse()
+    bound = select(_grant.gpus, _grant.addresses, options, still_running)
+    assignment.publish(bound, still_running)
+    return bound
+
+
+def task_device(may_lease: bool = False) -> Device:
+    """The task's first GPU: as the hook bound it, or else bound now in select mode."""
+    if (bound := assignment.current()) is None:
+        if (context := TaskContext.get()) is None:
+            raise NotBoundError(
+                "This function needs a task's GPU, and was called outside a Spark task. Pass it "
+                "to mapPartitions or a UDF; outside Spark, call spark_gpu_bind.bind_process()."
+            )
+        with _binding:
+            bound = assignment.current() or _select_for(context, may_lease)
+    device = bound.device
+    if bound.mode == "select":
+        ordinal = libcuda.current_ordinal()
+        if all(ordinal != assigned.ordinal for assigned in bound.devices):
+            if ordinal is not None and hook_is_active():
+                raise DeviceMismatchError(
+                    f"A thread of worker {os.getpid()} is on cuda:{ordinal}, but the task owns "
+                    f"{device} ({device.uuid}). Remove the call that sets another device."
+                )
+            libcuda.make_current(device.ordinal)
+    return device
+
+
+def on_gpu(function: F) -> F:
+    """Run a function or a generator on its task's GPU. Under the hook, this only verifies."""
+    if inspect.isgeneratorfunction(function):
+
+        def bound(*arguments: Any, **options: Any) -> Iterator[Any]:
+            task_device()
+            return (yield from function(*arguments, **options))  # type: ignore[no-any-return]
+
+    else:
+
+        def bound(*arguments: Any, **options: Any) -> Any:  # type: ignore[misc]
+            task_device()
+            return function(*arguments, **options)
+
+    functools.update_wrapper(bound, function)
+    # Spark tells kinds of UDF apart by signature, and does not follow __wrapped__.
+    vars(bound)["__signature__"] = inspect.signature(function)
+    return cast(F, bound)

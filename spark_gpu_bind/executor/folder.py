@@ -1,0 +1,91 @@
+"""What the Python processes of one executor share, in a private folder that Spark removes."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from spark_gpu_bind.devices.addresses import Resolver, same_gpu_error
+from spark_gpu_bind.devices.gpu import Gpu, Inventory
+from spark_gpu_bind.devices.inventory import read_inventory
+from spark_gpu_bind.devices.masks import inherited_mask
+from spark_gpu_bind.errors import SettingError
+from spark_gpu_bind.settings import Settings
+
+
+def scratch_folder() -> str:
+    """The executor's local disk."""
+    return os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0] or tempfile.gettempdir()
+
+
+class ExecutorFolder:
+    def __init__(self, mask: str | None) -> None:
+        self.mask = mask
+        self.path = Path(scratch_folder(), "spark-gpu-bind")
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        status = self.path.lstat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o077:
+            raise SettingError(
+                f"{self.path} is not private to this user. Remove it, or set spark.local.dir to "
+                "a file system that keeps owners and permissions."
+            )
+        for part in ("workers", "addresses"):
+            (self.path / part).mkdir(exist_ok=True)
+        self._resolved: dict[tuple[str, ...], list[tuple[Gpu, str]]] = {}
+
+    @contextlib.contextmanager
+    def locked(self, name: str) -> Iterator[None]:
+        # Unlike flock, a forked worker does not inherit this kind of lock.
+        with open(self.path / f"{name}.lock", "w") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            yield
+
+    @functools.cached_property
+    def inventory(self) -> Inventory:
+        saved = self.path / "inventory.json"
+        with self.locked("inventory"):
+            if not saved.exists():
+                draft = saved.with_suffix(".draft")
+                draft.write_text(read_inventory(self.mask).to_json())
+                draft.rename(saved)
+        return Inventory.from_json(saved.read_text())
+
+    def resolve(self, addresses: Sequence[str], settings: Settings) -> list[tuple[Gpu, str]]:
+        """Each GPU with its address, in the host's order, so that one set has one mask."""
+        if (key := tuple(addresses)) not in self._resolved:
+            gpus = Resolver(self.inventory, self.mask, settings.addresses).resolve_all(key)
+            pairs = sorted(zip(gpus, key, strict=True), key=lambda pair: pair[0].index)
+            for gpu, address in pairs:
+                self._claim(gpu, address)
+            self._resolved[key] = pairs
+        return self._resolved[key]
+
+    def _claim(self, gpu: Gpu, address: str) -> None:
+        """A task shows only its own addresses, so a clash shows only across tasks."""
+        claim = self.path / "addresses" / gpu.uuid.replace("/", "_")
+        try:
+            os.symlink(address, claim)
+        except FileExistsError:
+            if (earlier := os.readlink(claim)) != address:
+                raise same_gpu_error(earlier, address, gpu) from None
+
+    def claimed_uuids(self) -> list[str]:
+        return sorted(os.listdir(self.path / "addresses"))
+
+
+_inherited: list[str | None] = []
+
+
+def record_inherited_mask() -> None:
+    """Call before anything changes the mask."""
+    if not _inherited:
+        _inherited.append(inherited_mask())
+
+
+@functools.cache
+def executor_folder() -> ExecutorFolder:
+    record_inherited_mask()
+    return ExecutorFolder(_inherited[0])

@@ -1,0 +1,50 @@
+"""What a front and a worker say to each other."""
+
+import json
+import socket
+import struct
+import traceback
+from dataclasses import dataclass
+
+STARTED = b"s"  # until the front reads this, the task is untouched and may go to another worker
+FINISHED, FAILED = b"0", b"1"
+PYTHON_EXCEPTION_THROWN = struct.pack("!i", -2)
+_SIZES = struct.Struct("!II")
+
+
+@dataclass
+class Handoff:
+    task: int
+    broadcasts: dict[int, str]
+    replay: bytes
+    spark_socket: int
+    lifeline: int  # breaks when the front dies, which is how Spark cancels a task
+
+    def send(self, connection: socket.socket) -> None:
+        facts = json.dumps([self.task, list(self.broadcasts.items())]).encode()
+        sizes = _SIZES.pack(len(facts), len(self.replay))
+        socket.send_fds(connection, [sizes], [self.spark_socket, self.lifeline])
+        connection.sendall(facts + self.replay)
+
+    @classmethod
+    def receive(cls, connection: socket.socket) -> "Handoff | None":
+        sizes, descriptors, _, _ = socket.recv_fds(connection, _SIZES.size, 2)
+        if not descriptors:
+            return None
+        facts_size, replay_size = _SIZES.unpack(sizes)
+        with connection.makefile("rb") as stream:
+            facts, replay = stream.read(facts_size), stream.read(replay_size)
+        if len(replay) < replay_size:
+            return None
+        task, broadcasts = json.loads(facts)
+        return cls(task, dict(broadcasts), replay, *descriptors)
+
+
+def framed(data: bytes) -> bytes:
+    return struct.pack("!i", len(data)) + data
+
+
+def refusal(error: BaseException) -> bytes:
+    """Bytes that make Spark fail the task with this error."""
+    text = "".join(traceback.format_exception_only(error))
+    return PYTHON_EXCEPTION_THROWN + framed(text.encode(errors="replace"))

@@ -1,0 +1,106 @@
+"""An executor's workers, as socket files whose names hold their state.
+
+A rename is atomic, so it is also the claim: there is no broker process to lose.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from spark_gpu_bind import processes
+from spark_gpu_bind.devices.gpu import Gpu
+from spark_gpu_bind.executor.folder import ExecutorFolder
+
+IDLE, LEAVING = "idle", "leaving"  # any other state is the id of the task being served
+
+
+class Entry(NamedTuple):
+    gpu_set: str  # a bit for each position in the inventory, in hexadecimal
+    daemon: str  # workers of different daemons have different environments
+    pid: str
+    born: str
+    state: str
+
+    @property
+    def alive(self) -> bool:
+        return str(processes.start_time(int(self.pid))) == self.born
+
+    def overlaps(self, gpu_set: str) -> bool:
+        return bool(int(self.gpu_set, 16) & int(gpu_set, 16))
+
+    def kill(self) -> None:
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(self.pid), signal.SIGKILL)
+
+
+class Pool:
+    def __init__(self, folder: ExecutorFolder) -> None:
+        self._folder = folder
+        # A socket's path holds only 107 bytes, which Spark's local folders often exceed.
+        self._path = f"/proc/self/fd/{os.open(folder.path / 'workers', os.O_DIRECTORY)}"
+
+    def gpu_set(self, gpus: Sequence[Gpu]) -> str:
+        return f"{sum(1 << self._folder.inventory.gpus.index(gpu) for gpu in gpus):x}"
+
+    def gpus(self, entry: Entry) -> list[Gpu]:
+        if not (bits := int(entry.gpu_set, 16)):
+            return []
+        return [gpu for bit, gpu in enumerate(self._folder.inventory.gpus) if bits >> bit & 1]
+
+    def entries(self) -> list[Entry]:
+        return [Entry(*name.split("~")) for name in os.listdir(self._path)]
+
+    def living(self) -> list[Entry]:
+        """The entries of running workers. Those of dead workers are removed."""
+        living = []
+        for entry in self.entries():
+            if entry.alive:
+                living.append(entry)
+            else:
+                self.remove(entry)
+        return living
+
+    def move(self, entry: Entry, state: str) -> Entry | None:
+        """Change a worker's state. None if another process changed it first."""
+        moved = entry._replace(state=state)
+        try:
+            os.rename(self._file(entry), self._file(moved))
+        except FileNotFoundError:
+            return None
+        return moved
+
+    def remove(self, entry: Entry) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._file(entry))
+
+    def listen(self, entry: Entry) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(self._file(entry))
+        listener.listen()
+        return listener
+
+    def connect(self, entry: Entry) -> socket.socket | None:
+        connection = socket.socket(socket.AF_UNIX)
+        if connection.connect_ex(self._file(entry)):
+            connection.close()
+            return None
+        return connection
+
+    def claim_idle(self, gpu_set: str, daemon: str, task: str) -> Entry | None:
+        for entry in self.entries():
+            wanted = (entry.gpu_set, entry.daemon, entry.state) == (gpu_set, daemon, IDLE)
+            if wanted and (claimed := self.move(entry, task)):
+                return claimed
+        return None
+
+    def retire(self, entry: Entry) -> None:
+        """Ask an idle worker to exit: a connection that brings no task means that."""
+        if (leaving := self.move(entry, LEAVING)) and (connection := self.connect(leaving)):
+            connection.close()
+
+    def _file(self, entry: Entry) -> str:
+        return f"{self._path}/{'~'.join(entry)}"

@@ -1,0 +1,110 @@
+"""Start Spark's own daemon, with a front in place of each worker that it forks."""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import importlib.util
+import os
+import runpy
+import socket
+import sys
+
+import pyspark.daemon
+
+from spark_gpu_bind import processes, settings
+from spark_gpu_bind.devices import libcuda
+from spark_gpu_bind.errors import GpuBindError, SettingError
+from spark_gpu_bind.executor import handoff, in_place, task_start
+from spark_gpu_bind.executor.front import Front, StockWorker, authenticate, restore_signals
+from spark_gpu_bind.executor.header import KNOWN_VERSIONS, spark_version
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class _Dispatcher:
+    """Replaces pyspark.daemon.worker, which each fork of the daemon calls once for each task."""
+
+    def __init__(self, options: settings.Settings | Exception, stock_worker: StockWorker) -> None:
+        self._options, self._stock_worker = options, stock_worker
+        self._daemon = os.getpid()
+        self._known_spark = spark_version() in KNOWN_VERSIONS
+        self._front: Front | None = None
+
+    def __call__(self, spark: socket.socket, authenticated: bool) -> int:
+        if not self._known_spark:
+            task_start.at_next_task_start(in_place.bind_task_on_unknown_spark)
+            return self._stock_worker(spark, authenticated)
+        try:
+            if self._front is None:
+                restore_signals()
+                if not (authenticated or authenticate(spark)):
+                    return 1
+                if isinstance(self._options, Exception):
+                    raise self._options
+                self._front = Front(spark, self._options, self._stock_worker, self._daemon)
+            return self._front.serve_task()
+        except (EOFError, ConnectionError):
+            return 1
+        except (GpuBindError, OSError) as error:
+            with contextlib.suppress(OSError):
+                spark.sendall(handoff.refusal(error))
+            return 1
+
+
+def _tie_descendants_to_this_process() -> None:
+    """Spark's daemon signals its group when it exits, but not when it is killed."""
+    os.setpgid(0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    reader, writer = os.pipe()
+    processes.arm_lifeline(reader, -os.getpid())
+    held = [writer]
+    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+
+
+def _checked_settings() -> settings.Settings:
+    options = settings.load()
+    chained = options.chain_daemon
+    try:
+        for module in filter(None, map(str.strip, options.preload.split(","))):
+            importlib.import_module(module)
+        if chained and importlib.util.find_spec(chained) is None:
+            raise ImportError(f"No module named {chained!r}")
+    except ImportError as error:
+        raise SettingError(
+            f"A module in SPARK_GPU_BIND_PRELOAD or SPARK_GPU_BIND_CHAIN_DAEMON cannot be "
+            f"imported ({error}). Install it on the executors, or correct the setting."
+        ) from None
+    if chained in ("pyspark.daemon", "spark_gpu_bind.daemon"):
+        raise SettingError(f"SPARK_GPU_BIND_CHAIN_DAEMON={chained} already runs. Remove it.")
+    return options
+
+
+def main() -> None:
+    in_place.hide_gpus_until_bound()
+    options: settings.Settings | Exception
+    try:
+        options = _checked_settings()
+    except SettingError as error:
+        options = error  # reported as each task's error, where people look
+    if spark_version() not in KNOWN_VERSIONS:
+        print("spark_gpu_bind: unknown Spark version; one process per task.", file=sys.stderr)
+    stock_manager = pyspark.daemon.manager
+
+    def manager() -> None:
+        # Installed last, so that a chained daemon's own replacements run inside bound workers.
+        started = SettingError(
+            "CUDA started in the Python daemon, so its workers cannot use it. Remove the module "
+            "that starts it from SPARK_GPU_BIND_PRELOAD or SPARK_GPU_BIND_CHAIN_DAEMON."
+        )
+        dispatcher = _Dispatcher(started if libcuda.started() else options, pyspark.daemon.worker)
+        pyspark.daemon.worker = dispatcher  # type: ignore[assignment]
+        _tie_descendants_to_this_process()
+        gc.freeze()  # Spark collects garbage after each task, in the front too
+        stock_manager()
+
+    pyspark.daemon.manager = manager
+    if isinstance(options, settings.Settings) and options.chain_daemon:
+        runpy.run_module(options.chain_daemon, run_name="__main__")
+    else:
+        manager()

@@ -1,0 +1,68 @@
+"""The moment in Spark's worker after the TaskContext is set and before anything is unpickled."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from pyspark import TaskContext
+from pyspark.resource import ResourceInformation
+
+from spark_gpu_bind.binding.assignment import Assignment
+from spark_gpu_bind.binding.isolate import ordinals
+from spark_gpu_bind.errors import ProtocolError
+from spark_gpu_bind.executor.header import spark_version
+
+_pending: list[Callable[[TaskContext], None]] = []
+_resources_read: dict[str, ResourceInformation] = {}
+
+
+def at_next_task_start(action: Callable[[TaskContext], None]) -> None:
+    """An exception from `action` fails the task."""
+    _install()
+    _resources_read.clear()
+    _pending[:] = [action]
+
+
+def show_addresses(context: TaskContext, resource: str, bound: Assignment) -> None:
+    """In an isolated worker, addresses are the ordinals that CUDA uses there."""
+    if bound.devices and (bound.mode == "isolate" or resource not in context.resources()):
+        isolated = bound.mode == "isolate"
+        addresses = ordinals(len(bound.devices)) if isolated else [bound.device.address]
+        context.resources()[resource] = ResourceInformation(resource, addresses)
+
+
+def forbid_reuse() -> None:
+    """Let the running task succeed, and have Spark discard this worker afterwards."""
+    from pyspark.serializers import SpecialLengths
+
+    # The worker then misses the closing marker, and tells the JVM not to reuse it.
+    SpecialLengths.END_OF_STREAM = 0
+
+
+@functools.cache
+def _install() -> None:
+    name = "pyspark.worker_util" if spark_version() >= (4, 0) else "pyspark.worker"
+    try:
+        home: Any = importlib.import_module(name)
+        add_path = home.add_path
+    except (ImportError, AttributeError):
+        raise ProtocolError(
+            f"This PySpark has no {name}.add_path, so tasks cannot be bound before user code "
+            "runs. Upgrade spark-gpu-bind, or remove the hook and use @spark_gpu_bind.on_gpu."
+        ) from None
+    construct = ResourceInformation.__init__
+
+    def remember(information: ResourceInformation, name: str, addresses: list[str]) -> None:
+        construct(information, name, addresses)
+        _resources_read[name] = information
+
+    def start_then_add_path(path: str) -> Any:
+        if _pending and (context := TaskContext.get()):
+            # Spark 3.5 to 4.1 keep only the last resource type that they read.
+            context._resources = _resources_read | (context.resources() or {})
+            _pending.pop()(context)
+        return add_path(path)
+
+    ResourceInformation.__init__ = remember  # type: ignore[method-assign,assignment]
+    home.add_path = start_then_add_path

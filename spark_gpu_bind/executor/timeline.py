@@ -1,0 +1,42 @@
+"""A bounded record of which task ran on which GPU, for the audit."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass
+
+from spark_gpu_bind.executor.folder import ExecutorFolder
+
+MAX_FILE_BYTES = 512 << 10  # two files are kept: 4,000 to 8,000 tasks
+_FILES = ("timeline.old", "timeline")
+
+
+@dataclass(frozen=True)
+class TaskRecord:
+    stage: int
+    partition: int
+    task: int
+    pid: int
+    uuids: list[str]
+    start: float
+    end: float | None = None  # None where the task's end is not seen, as under on_gpu alone
+    succeeded: bool = True
+
+
+def append(folder: ExecutorFolder, record: TaskRecord) -> None:
+    older, newer = (f"{folder.path}/{name}" for name in _FILES)
+    # A full disk must not fail a task for the sake of its record.
+    with contextlib.suppress(OSError), open(newer, "ab", buffering=0) as file:
+        file.write(json.dumps(list(vars(record).values())).encode() + b"\n")
+        if file.tell() > MAX_FILE_BYTES and os.path.getsize(newer) > MAX_FILE_BYTES:
+            os.replace(newer, older)
+
+
+def read(folder: ExecutorFolder) -> list[TaskRecord]:
+    records = []
+    for name in _FILES:
+        with contextlib.suppress(FileNotFoundError), open(folder.path / name) as file:
+            for line in file:
+                with contextlib.suppress(ValueError):  # cut short by a full disk
+                    records.append(TaskRecord(*json.loads(line)))
+    return records

@@ -1,0 +1,110 @@
+"""The SPARK_GPU_BIND_* environment variables, and checks for arguments that people type."""
+
+import math
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from spark_gpu_bind.errors import SettingError, did_you_mean
+
+PREFIX = "SPARK_GPU_BIND_"
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+_CHOICES = {
+    "mode": ("isolate", "select"),
+    "addresses": ("auto", "index", "position"),
+    "mask_style": ("uuid", "index"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Field `x` is read from SPARK_GPU_BIND_X. docs/settings.md describes each."""
+
+    mode: str = "isolate"
+    resource: str = "gpu"
+    addresses: str = "auto"
+    mask_style: str = "uuid"
+    hide_from_cpu_tasks: bool = True
+    idle_seconds: float = 120.0
+    wait_seconds: float = 30.0
+    numa: bool = True
+    lease: bool = False
+    lease_dir: str = "/tmp/spark-gpu-bind-leases"
+    cache_size: int = 4
+    pinned_memory: bool = True
+    nccl_check: bool = True
+    preload: str = ""
+    chain_daemon: str = ""
+    chain_worker: str = ""
+    driver_guard: bool = True
+
+
+def load(environ: Mapping[str, str] | None = None) -> Settings:
+    """Read the settings, refusing unknown names and bad values."""
+    environ = os.environ if environ is None else environ
+    known = {PREFIX + field.name.upper(): field for field in fields(Settings)}
+    values: dict[str, Any] = {}
+    for name in environ:
+        if not name.upper().startswith(PREFIX):
+            continue
+        if name.upper() not in known:
+            hint = did_you_mean(name, known)
+            raise SettingError(f"{name} is not a setting.{hint} Correct it or remove it.")
+        field = known[name.upper()]
+        if text := environ[name].strip():
+            values[field.name] = _parse(name, text, field.name, type(field.default))
+    return Settings(**values)
+
+
+def _parse(name: str, text: str, field: str, kind: type) -> object:
+    if field in _CHOICES:
+        return choice(name, text, _CHOICES[field])
+    if kind is bool:
+        return flag(name, text)
+    if kind is str:
+        return text
+    try:
+        number = kind(text)
+    except ValueError:
+        number = text
+    return count(name, number) if kind is int else seconds(name, number)
+
+
+def choice(name: str, value: object, allowed: Sequence[str]) -> str:
+    word = str(value).strip().lower()
+    if word not in allowed:
+        hint = did_you_mean(word, allowed)
+        raise SettingError(f"{name} is {value!r}; use one of: {', '.join(allowed)}.{hint}")
+    return word
+
+
+def flag(name: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise SettingError(f"{name} is {value!r}; use true or false.")
+    return word in _TRUE
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise SettingError(f"{name} is {value!r}; use a whole number of at least {least}.")
+    return operator.index(value)
+
+
+def seconds(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise SettingError(f"{name} is {value!r}; use a number of seconds above 0.")
+    return float(value)
+
+
+def device_kind(value: object) -> str:
+    """Normalise a `device` argument to "cuda" or "cpu"."""
+    word = str(value).strip().lower()
+    if word.startswith(("cuda:", "gpu:")):
+        raise SettingError(
+            f"device is {value!r}, but Spark chooses each task's GPU. Use device='cuda'."
+        )
+    return choice("device", "cuda" if word == "gpu" else value, ("cuda", "cpu"))

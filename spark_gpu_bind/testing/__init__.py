@@ -1,0 +1,15 @@
+"""Test multi-GPU jobs without GPUs: real Spark over a simulated CUDA driver."""
+
+from spark_gpu_bind.testing.cluster import SimulatedCluster, embedded_cluster, simulated_cluster
+from spark_gpu_bind.testing.machine import LedgerEntry, SimulatedMachine
+from spark_gpu_bind.testing.touch import touch_gpu, touch_gpu_in_native_thread
+
+__all__ = [
+    "LedgerEntry",
+    "SimulatedCluster",
+    "SimulatedMachine",
+    "embedded_cluster",
+    "simulated_cluster",
+    "touch_gpu",
+    "touch_gpu_in_native_thread",
+]

@@ -1,0 +1,164 @@
+"""A real Spark cluster inside this process's JVM, on loopback."""
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyspark
+from pyspark.sql import SparkSession
+
+from spark_gpu_bind.binding import mask_lock
+from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
+from spark_gpu_bind.driver.configure import configure, is_in_process
+from spark_gpu_bind.driver.guard import guard_driver, is_guarded
+from spark_gpu_bind.errors import GpuBindError
+from spark_gpu_bind.executor import driver_internals
+from spark_gpu_bind.testing.machine import SimulatedMachine
+
+# Short-lived JVMs start faster without the optimising compiler.
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xshare:auto"
+
+
+@dataclass(frozen=True)
+class SimulatedCluster:
+    spark: SparkSession
+    machine: SimulatedMachine
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Apply changes (None removes), and afterwards restore the environment and the guard."""
+    before, guarded = dict(os.environ), is_guarded()
+    mask_lock.unlock()
+    try:
+        for name, value in changes.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        yield
+    finally:
+        mask_lock.unlock()
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+        if guarded:
+            guard_driver()
+
+
+def scratch_spark_home(folder: Path) -> Path:
+    """Spark's workers write into their home, which may be read-only or shared."""
+    real = Path(os.environ.get("SPARK_HOME") or Path(pyspark.__file__).parent)
+    home = folder / "spark-home"
+    home.mkdir()
+    for part in ("bin", "jars", "python"):
+        (home / part).symlink_to(real / part)
+    (home / "RELEASE").touch()
+    return home
+
+
+def discovery_script(folder: Path, addresses: Sequence[str], resource: str = "gpu") -> Path:
+    script = folder / f"discover-{resource}"
+    report = json.dumps({"name": resource, "addresses": list(addresses)})
+    script.write_text(f"#!/bin/sh\nprintf '%s\\n' {shlex.quote(report)}\n")
+    script.chmod(0o700)
+    return script
+
+
+@contextlib.contextmanager
+def embedded_cluster(
+    addresses: Sequence[str],
+    *,
+    executors: int = 1,
+    cores: int | None = None,
+    task_gpus: float = 1,
+    memory_mb: int = 1024,
+    hook: bool = True,
+    guard: bool = True,
+    master: str | None = None,
+    conf: Mapping[str, object] | None = None,
+) -> Iterator[SparkSession]:
+    """Spark on this host's GPUs, real or simulated. Every executor gets all `addresses`."""
+    if driver_internals.jvm_is_running():
+        raise GpuBindError(
+            "This process already has a Spark JVM, whose environment cannot be changed. Start "
+            "this cluster before any other session, or in a process of its own."
+        )
+    cores = cores or max(round(len(addresses) / task_gpus), 1)
+    master = master or f"local-cluster[{executors},{cores},{memory_mb}]"
+    with tempfile.TemporaryDirectory(prefix="spark-", ignore_cleanup_errors=True) as scratch:
+        folder = Path(scratch)
+        options: dict[str, object] = {
+            "spark.master": master,
+            "spark.driver.host": "127.0.0.1",
+            "spark.ui.enabled": "false",
+            "spark.ui.showConsoleProgress": "false",
+            "spark.master.rest.enabled": "false",
+            "spark.log.level": "ERROR",
+            "spark.local.dir": scratch,
+            "spark.sql.warehouse.dir": str(folder / "warehouse"),
+            "spark.sql.shuffle.partitions": cores * executors,
+            "spark.executor.memory": f"{memory_mb}m",
+            "spark.driver.extraJavaOptions": QUICK_JVM,
+            "spark.executor.extraJavaOptions": QUICK_JVM,
+        }
+        if not is_in_process(master):
+            options["spark.executor.cores"] = cores
+            if addresses:
+                options |= {
+                    "spark.worker.resource.gpu.discoveryScript": discovery_script(
+                        folder, addresses
+                    ),
+                    "spark.worker.resource.gpu.amount": len(addresses),
+                    "spark.executor.resource.gpu.amount": len(addresses),
+                    "spark.task.resource.gpu.amount": task_gpus,
+                }
+        builder = SparkSession.builder
+        for key, value in {**options, **(conf or {})}.items():
+            if value is not None:
+                builder = builder.config(key, str(value).lower() if value is bool(value) else str(value))
+        variables = {
+            "SPARK_HOME": str(scratch_spark_home(folder)),
+            "SPARK_LOCAL_IP": "127.0.0.1",
+            "SPARK_SCALA_VERSION": "2.12" if pyspark.__version__.startswith("3.") else "2.13",
+            "PYSPARK_PYTHON": sys.executable,
+        }
+        with _environment(variables), contextlib.ExitStack() as running:
+            running.callback(driver_internals.stop_jvm)
+            if guard:
+                guard_driver()
+            spark = (configure(builder, guard=False) if hook else builder).getOrCreate()
+            running.callback(spark.stop)
+            yield spark
+
+
+@contextlib.contextmanager
+def simulated_cluster(
+    gpus: int = 4,
+    *,
+    exclusive: bool = False,
+    mask: str | None = None,
+    addresses: Sequence[str] | None = None,
+    machine: SimulatedMachine | None = None,
+    **options: Any,
+) -> Iterator[SimulatedCluster]:
+    """Real Spark over simulated GPUs, with the hook and the guard on.
+
+    `mask` is the CUDA_VISIBLE_DEVICES that executors inherit, and `addresses` what discovery
+    prints. Other options go to `embedded_cluster`.
+    """
+    with tempfile.TemporaryDirectory(prefix="gpus-", ignore_cleanup_errors=True) as folder:
+        machine = machine or SimulatedMachine(folder, gpus, exclusive=exclusive)
+        if addresses is None:
+            addresses = [str(index) for index in range(len(machine.uuids))]
+        with _environment({**machine.environment(), MASK: mask, HIDDEN_MASK: None}):
+            machine.load_here()
+            with embedded_cluster(addresses, **options) as spark:
+                yield SimulatedCluster(spark, machine)

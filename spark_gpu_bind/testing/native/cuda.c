@@ -1,0 +1,228 @@
+/* A stand-in for libcuda.so.1. It simulates placement, and computes nothing. */
+#include "machine.h"
+#include <ctype.h>
+#include <pthread.h>
+#include <strings.h>
+
+enum {
+    SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3,
+    DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100, INVALID_DEVICE = 101, INVALID_CONTEXT = 201
+};
+enum { ATTRIBUTE_COMPUTE_MODE = 20, EXCLUSIVE_PROCESS = 3 };
+
+typedef struct { Device *device; int references, locks; } Context;
+
+static Context contexts[MAX_DEVICES]; /* by ordinal */
+static int visible, started, forked_after_start;
+static __thread Context *current;
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+#define REQUIRE_STARTED if (!started) return NOT_INITIALIZED
+#define REQUIRE_DEVICE(ordinal) \
+    REQUIRE_STARTED; if ((ordinal) < 0 || (ordinal) >= visible) return INVALID_DEVICE
+#define REQUIRE_CONTEXT REQUIRE_STARTED; if (!current || !current->references) return INVALID_CONTEXT
+
+static void record(const char *event, const Device *device) {
+    int ledger = open_in_folder("ledger", O_WRONLY | O_APPEND | O_CREAT);
+    if (ledger < 0) return;
+    dprintf(ledger, "%s %d %s\n", event, getpid(), device ? device->uuid : "-");
+    close(ledger);
+}
+
+static void after_fork(void) {
+    for (int ordinal = 0; started && ordinal < visible; ordinal++)
+        if (contexts[ordinal].references) close(contexts[ordinal].locks);
+    forked_after_start |= started;
+    started = 0;
+    pthread_mutex_init(&mutex, NULL);
+}
+
+__attribute__((constructor)) static void on_load(void) { pthread_atfork(NULL, NULL, after_fork); }
+
+static Device *by_position(long position) {
+    const char *order = getenv("CUDA_DEVICE_ORDER");
+    int by_speed = !order || strcmp(order, "PCI_BUS_ID");
+    for (int card = 0; card < card_count; card++) {
+        int ahead = 0;
+        for (int other = 0; other < card_count; other++) {
+            int lead = by_speed ? devices[other].speed - devices[card].speed : 0;
+            ahead += lead > 0 || (lead == 0 && other < card);
+        }
+        if (ahead == position) return &devices[card];
+    }
+    return NULL;
+}
+
+static Device *by_id(const char *id) {
+    Device *found = NULL;
+    size_t length = strcspn(id, " ");
+    for (Device *device = devices; length > 4 && device < devices + device_count; device++) {
+        char path[96];
+        snprintf(path, sizeof path, "MIG-%s/%d/0", devices[device->index].uuid, device->instance);
+        if (strncasecmp(device->uuid, id, length) && strcasecmp(path, id)) continue;
+        if (found) return NULL;
+        found = device;
+    }
+    return found;
+}
+
+static int show(Device *device) {
+    for (int ordinal = 0; ordinal < visible; ordinal++)
+        if (contexts[ordinal].device == device) return INVALID_DEVICE;
+    contexts[visible++] = (Context){device, 0, -1};
+    return SUCCESS;
+}
+
+static int apply_mask(const char *mask) {
+    char *copy = strdup(mask), *rest = copy, *entry;
+    int result = SUCCESS, counted = isdigit((unsigned char)mask[strspn(mask, " ")]);
+    while (!result && (entry = strsep(&rest, ","))) {
+        entry += strspn(entry, " ");
+        if (counted && !isdigit((unsigned char)*entry)) break;
+        Device *device = counted ? by_position(strtol(entry, NULL, 10)) : by_id(entry);
+        if (!device) break;
+        result = show(device);
+    }
+    free(copy);
+    return result;
+}
+
+/* A process that can see a MIG instance sees that one alone. */
+static void narrow_to_one_instance(void) {
+    for (int ordinal = 0; ordinal < visible; ordinal++) {
+        Device *shown = contexts[ordinal].device;
+        for (Device *device = devices + card_count; device < devices + device_count; device++)
+            if (device == shown || (shown->instances && device->index == shown->index)) {
+                contexts[0].device = device;
+                visible = 1;
+                return;
+            }
+    }
+}
+
+static int start(void) {
+    const char *mask = getenv("CUDA_VISIBLE_DEVICES");
+    visible = 0;
+    if (!read_machine()) return NO_DEVICE;
+    for (int position = 0; !mask && position < card_count; position++) show(by_position(position));
+    if (mask && apply_mask(mask)) return INVALID_DEVICE;
+    if (!visible) return NO_DEVICE;
+    narrow_to_one_instance();
+    started = 1;
+    record("start", NULL);
+    return SUCCESS;
+}
+
+static int lock_byte(int descriptor, long byte) {
+    struct flock range = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+    return fcntl(descriptor, F_OFD_SETLK, &range) == 0;
+}
+
+static int open_context(Context *context) {
+    context->locks = open_locks(context->device);
+    if (context->device->exclusive && !lock_byte(context->locks, 0)) {
+        close(context->locks);
+        record("refused", context->device);
+        return DEVICE_UNAVAILABLE;
+    }
+    lock_byte(context->locks, getpid());
+    record("context", context->device);
+    return SUCCESS;
+}
+
+EXPORT int cuInit(unsigned flags) {
+    if (flags) return INVALID_VALUE;
+    if (forked_after_start) return NOT_INITIALIZED;
+    pthread_mutex_lock(&mutex);
+    int result = started ? SUCCESS : start();
+    pthread_mutex_unlock(&mutex);
+    return result;
+}
+
+EXPORT int cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return SUCCESS; }
+
+EXPORT int cuDeviceGetCount(int *count) { REQUIRE_STARTED; *count = visible; return SUCCESS; }
+
+EXPORT int cuDeviceGet(int *device, int ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    *device = ordinal;
+    return SUCCESS;
+}
+
+EXPORT int cuDeviceGetName(char *name, int size, int ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    snprintf(name, size, "%s", contexts[ordinal].device->name);
+    return SUCCESS;
+}
+
+static int write_uuid(unsigned char *bytes, const Device *device) {
+    const char *digits = device->uuid + 4;
+    for (int byte = 0; byte < 16; byte++, digits += 2) {
+        digits += *digits == '-';
+        sscanf(digits, "%2hhx", &bytes[byte]);
+    }
+    return SUCCESS;
+}
+
+EXPORT int cuDeviceGetUuid(unsigned char *bytes, int ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    return write_uuid(bytes, &devices[contexts[ordinal].device->index]);
+}
+
+EXPORT int cuDeviceGetUuid_v2(unsigned char *bytes, int ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    return write_uuid(bytes, contexts[ordinal].device);
+}
+
+EXPORT int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    if (attribute != ATTRIBUTE_COMPUTE_MODE) return INVALID_VALUE;
+    *value = contexts[ordinal].device->exclusive ? EXCLUSIVE_PROCESS : 0;
+    return SUCCESS;
+}
+
+EXPORT int cuDevicePrimaryCtxRetain(Context **context, int ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    pthread_mutex_lock(&mutex);
+    int result = contexts[ordinal].references ? SUCCESS : open_context(&contexts[ordinal]);
+    if (!result) (*context = &contexts[ordinal])->references++;
+    pthread_mutex_unlock(&mutex);
+    return result;
+}
+
+EXPORT int cuDevicePrimaryCtxRelease_v2(int ordinal) {
+    REQUIRE_DEVICE(ordinal);
+    pthread_mutex_lock(&mutex);
+    int result = contexts[ordinal].references ? SUCCESS : INVALID_CONTEXT;
+    if (!result && !--contexts[ordinal].references) close(contexts[ordinal].locks);
+    pthread_mutex_unlock(&mutex);
+    return result;
+}
+
+EXPORT int cuDevicePrimaryCtxRelease(int ordinal) { return cuDevicePrimaryCtxRelease_v2(ordinal); }
+
+EXPORT int cuDevicePrimaryCtxGetState(int ordinal, unsigned *flags, int *active) {
+    REQUIRE_DEVICE(ordinal);
+    *flags = 0;
+    *active = contexts[ordinal].references > 0;
+    return SUCCESS;
+}
+
+EXPORT int cuCtxSetCurrent(Context *context) { REQUIRE_STARTED; current = context; return SUCCESS; }
+
+EXPORT int cuCtxGetCurrent(Context **context) { REQUIRE_STARTED; *context = current; return SUCCESS; }
+
+EXPORT int cuCtxGetDevice(int *ordinal) {
+    REQUIRE_CONTEXT;
+    *ordinal = (int)(current - contexts);
+    return SUCCESS;
+}
+
+EXPORT int cuMemAlloc_v2(void **pointer, size_t size) {
+    REQUIRE_CONTEXT;
+    if (size > DEVICE_BYTES) return OUT_OF_MEMORY;
+    *pointer = malloc(1);
+    return SUCCESS;
+}
+
+EXPORT int cuMemFree_v2(void *pointer) { REQUIRE_CONTEXT; free(pointer); return SUCCESS; }
