@@ -27,7 +27,7 @@ def _misplaced_by_earlier_task() -> int | None:
     bound = assignment.current()
     if bound is None or bound.mode != "select" or not bound.devices:
         return None
-    if libcuda.current_ordinal() in (device.ordinal for device in bound.devices):
+    if libcuda.current_ordinal() in [device.ordinal for device in bound.devices]:
         return None
     return bound.device.ordinal
 

@@ -58,7 +58,10 @@ def jvm(spark: SparkSession) -> Any:
 def driver_pids(spark: SparkSession) -> list[int]:
     if is_connect(spark):
         return [os.getpid()]
-    return [os.getpid(), jvm(spark).java.lang.management.ManagementFactory.getRuntimeMXBean().getPid()]
+    return [
+        os.getpid(),
+        jvm(spark).java.lang.management.ManagementFactory.getRuntimeMXBean().getPid(),
+    ]
 
 
 def _scala_context(spark: SparkSession) -> Any:
@@ -68,7 +71,9 @@ def _scala_context(spark: SparkSession) -> Any:
 def task_slots(spark: SparkSession) -> int:
     """How many tasks of the default resource profile can run at once."""
     context = _scala_context(spark)
-    return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
+    return int(
+        context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
+    )
 
 
 def executor_count(spark: SparkSession) -> int:

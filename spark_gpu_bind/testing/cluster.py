@@ -123,7 +123,9 @@ def embedded_cluster(
         builder = SparkSession.builder
         for key, value in {**options, **(conf or {})}.items():
             if value is not None:
-                builder = builder.config(key, str(value).lower() if value is bool(value) else str(value))
+                builder = builder.config(
+                    key, str(value).lower() if value is bool(value) else str(value)
+                )
         variables = {
             "SPARK_HOME": str(scratch_spark_home(folder)),
             "SPARK_LOCAL_IP": "127.0.0.1",

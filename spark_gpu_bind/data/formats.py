@@ -1,0 +1,133 @@
+"""Moving arrays between the host and a device, as NumPy, CuPy or PyTorch arrays."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from spark_gpu_bind import settings
+from spark_gpu_bind.binding.assignment import Device
+from spark_gpu_bind.data import arrays
+from spark_gpu_bind.errors import DeviceMismatchError, NoGpuError, SettingError
+
+FORMATS = ("torch", "cupy", "numpy")
+
+
+def import_library(name: str, remedy: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise  # installed, but broken: its own error says more
+        raise NoGpuError(f"{name} is not installed here. {remedy}") from None
+
+
+class NumpyFormat:
+    """Arrays stay on the host; the other formats build on this one."""
+
+    library: Any = np
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._pin = device.is_gpu and settings.load().pinned_memory
+
+    def staging(self, shape: arrays.Shape, dtype: Any) -> NDArray[Any]:
+        """Host memory to gather a batch in: pinned and reused, where the host allows it."""
+        if self._pin and all(shape):
+            try:
+                return self._pinned(shape, dtype)
+            except (RuntimeError, MemoryError):
+                self._pin = False  # only slower: WSL2 and some containers limit pinned memory
+        return np.empty(shape, dtype)
+
+    def _pinned(self, shape: arrays.Shape, dtype: Any) -> NDArray[Any]:
+        return np.empty(shape, dtype)
+
+    def stage(self, column: pa.ChunkedArray, name: str, shape: Sequence[int] | None = None) -> Any:
+        """Numbers as a host array; text and other values as a list."""
+        if arrays.numeric_dtype(column.type) is None:
+            return column.to_pylist()
+        known = None if shape is None else tuple(shape)
+        return arrays.to_numpy(column, name, known, allocate=self.staging)
+
+    def upload(self, staged: Any) -> Any:
+        return self._upload(staged) if isinstance(staged, np.ndarray) else staged
+
+    def _upload(self, host: NDArray[Any]) -> Any:
+        return host
+
+
+class CupyFormat(NumpyFormat):
+    def __init__(self, device: Device) -> None:
+        if not device.is_gpu:
+            raise SettingError("format='cupy' needs a GPU. On the CPU, use 'numpy' or 'torch'.")
+        super().__init__(device)
+        self.library = import_library(
+            "cupy", "Install spark-gpu-bind's cu12 or cu13 extra, or pass device='cpu'."
+        )
+
+    def _pinned(self, shape: arrays.Shape, dtype: Any) -> NDArray[Any]:
+        size = int(np.prod(shape))
+        memory = self.library.cuda.alloc_pinned_memory(size * np.dtype(dtype).itemsize)
+        return np.frombuffer(memory, dtype, size).reshape(shape)
+
+    def _upload(self, host: NDArray[Any]) -> Any:
+        with self.library.cuda.Device(self.device.ordinal):
+            order = "C" if host.flags.c_contiguous else "F"
+            array = self.library.empty(host.shape, host.dtype, order)
+            if host.size:
+                array.set(host)
+            return array
+
+
+class TorchFormat(NumpyFormat):
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.library = import_library("torch", "Install it on the executors.")
+        if device.is_gpu and not self.library.cuda.is_available():
+            raise NoGpuError(
+                f"PyTorch {self.library.__version__} cannot use this task's GPU. Install a CUDA "
+                "build that the driver supports, or pass device='cpu'."
+            )
+
+    def _pinned(self, shape: arrays.Shape, dtype: Any) -> NDArray[Any]:
+        kind = self.library.from_numpy(np.empty(0, dtype)).dtype
+        return np.asarray(self.library.empty(shape, dtype=kind, pin_memory=True).numpy())
+
+    def _upload(self, host: NDArray[Any]) -> Any:
+        return self.library.from_numpy(host).to(str(self.device))
+
+
+def open_format(name: str, device: Device) -> NumpyFormat:
+    kinds = {"numpy": NumpyFormat, "cupy": CupyFormat, "torch": TorchFormat}
+    return kinds[settings.choice("format", name, FORMATS)](device)
+
+
+def location(value: Any) -> str | None:
+    """Where a tensor or a CuPy array lives, as "cuda:0" or "cpu". None for plain host values."""
+    if isinstance(value, type | np.ndarray):
+        return None
+    device = getattr(value, "device", None)
+    if type(value).__module__.startswith("cupy") and hasattr(device, "id"):
+        return f"cuda:{value.device.id}"
+    return str(device) if type(device).__module__ == "torch" else None
+
+
+def require_on(device: Device, value: Any, what: str, remedy: str) -> None:
+    if (actual := location(value)) not in (None, str(device)):
+        owner = f"{device} ({device.uuid})" if device.is_gpu else "cpu"
+        raise DeviceMismatchError(
+            f"{what} is on {actual}, but the task's data is on {owner}. {remedy}"
+        )
+
+
+def download(value: Any) -> Any:
+    if location(value) is None:
+        return value
+    if hasattr(value, "detach"):
+        narrow = value.is_floating_point() and value.element_size() < 4
+        return (value.float() if narrow else value).detach().cpu().numpy()
+    return value.get()

@@ -1,0 +1,124 @@
+"""A rank's end of the channel: its output, its heartbeat and its last words."""
+
+import contextlib
+import faulthandler
+import os
+import select
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from spark_gpu_bind.distributed import channel
+
+HEARTBEAT_SECONDS = 0.5
+MAX_LINE_CHARACTERS = 10_000
+_UNWATCHED_GRACE_SECONDS = 15.0
+_active: "Reporter | None" = None
+
+
+class _Tee:
+    """Outlives the task, since logging handlers keep the stream that they were made with."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._partial = stream, ""
+
+    def write(self, text: str) -> int:
+        if _active and _active.pid == os.getpid():
+            *lines, self._partial = (self._partial + text).split("\n")
+            self._partial = self._partial.rpartition("\r")[2][:MAX_LINE_CHARACTERS]
+            for line in lines:
+                _active.log(line.rstrip("\r").rpartition("\r")[2])
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class Reporter:
+    def __init__(self, endpoint: channel.Endpoint, rank: int, timeout: float) -> None:
+        self.pid = os.getpid()
+        self._connection = channel.connect(endpoint)
+        self._timeout = timeout
+        self._sending = threading.RLock()
+        self._stopping = threading.Event()
+        self._last_activity = time.monotonic()
+        self._watched_thread = threading.get_ident()
+        self.send("hello", rank=rank, host=socket.gethostname(), pid=self.pid)
+
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None
+
+    def send(self, kind: str, **facts: Any) -> None:
+        if kind != "heartbeat":
+            self.note_activity()
+        if self._connection:
+            with self._sending, contextlib.suppress(OSError):
+                self._connection.sendall(channel.encode({"kind": kind, **facts}))
+
+    def log(self, line: str) -> None:
+        self.send("log", text=line[:MAX_LINE_CHARACTERS])
+
+    def note_activity(self) -> None:
+        self._last_activity = time.monotonic()
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        global _active
+        watcher = threading.Thread(target=self._watch, daemon=True)
+        watcher.start()
+        streams = sys.stdout, sys.stderr
+        _active, sys.stdout, sys.stderr = self, _Tee(sys.stdout), _Tee(sys.stderr)
+        if self._connection:
+            faulthandler.enable(self._connection.fileno(), all_threads=False)
+        try:
+            yield
+            self.send("done")
+        finally:
+            _active, (sys.stdout, sys.stderr) = None, streams
+            self._stopping.set()
+            if self._connection:
+                faulthandler.disable()
+                with contextlib.suppress(OSError):
+                    self._connection.shutdown(socket.SHUT_RDWR)
+            watcher.join()
+            if self._connection:
+                self._connection.close()
+
+    def await_stop(self, seconds: float) -> None:
+        """Stay alive after a failure, so that no peer's lost connection is taken for the cause."""
+        if self._connection:
+            time.sleep(seconds)
+
+    def _watch(self) -> None:
+        place: list[tuple[str, int | None]] = []
+        while not self._driver_hung_up():
+            frame = sys._current_frames().get(self._watched_thread)
+            stack = traceback.extract_stack(frame) if frame else traceback.StackSummary()
+            if place != (place := [(entry.filename, entry.lineno) for entry in stack]):
+                self.note_activity()
+            idle = time.monotonic() - self._last_activity
+            self.send("heartbeat", idle=idle, stack=format_frames(stack))
+            if idle > self._timeout + _UNWATCHED_GRACE_SECONDS:  # the driver would have acted
+                print(f"Stalled for {idle:.0f} s at:\n{format_frames(stack)}", file=sys.stderr)
+                break
+        if not self._stopping.is_set():
+            os._exit(1)  # a collective cannot be interrupted, and the GPU must be freed
+
+    def _driver_hung_up(self) -> bool:
+        if self._connection is None:
+            return self._stopping.wait(HEARTBEAT_SECONDS)
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        return bool(poller.poll(HEARTBEAT_SECONDS * 1000))
+
+
+def format_frames(stack: traceback.StackSummary) -> str:
+    """The innermost frames, without those of Spark's worker that led to the rank."""
+    starts = [n for n, frame in enumerate(stack) if frame.name == "_perform"]
+    frames = stack[starts[-1] + 1 :] if starts else stack[:]
+    return "".join(traceback.format_list(frames[-8:]))

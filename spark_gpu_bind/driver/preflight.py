@@ -1,0 +1,120 @@
+"""Refuse, within seconds, a gang that Spark would wait on for minutes or for ever."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResourceRequests
+from pyspark.sql import SparkSession
+
+from spark_gpu_bind.driver.configure import executor_settings, is_in_process
+from spark_gpu_bind.driver.jobs import BackgroundJob, own_error_in, without_java_trace
+from spark_gpu_bind.errors import NoGpuError, PreflightError
+from spark_gpu_bind.executor import driver_internals
+
+FIRST_EXECUTOR_SECONDS = 60.0
+
+
+class Cluster:
+    """What the session's settings say about slots and GPUs."""
+
+    def __init__(self, spark: SparkSession) -> None:
+        self.spark = spark
+        self.connect = driver_internals.is_connect(spark)
+        conf = {} if self.connect else dict(spark.sparkContext.getConf().getAll())
+        if self.connect and (name := self._get("spark.executorEnv.SPARK_GPU_BIND_RESOURCE")):
+            conf["spark.executorEnv.SPARK_GPU_BIND_RESOURCE"] = name
+        self.resource = executor_settings(conf).resource
+        self.in_process = is_in_process(self._get("spark.master"))
+        self.task_gpus = float(self._get(f"spark.task.resource.{self.resource}.amount") or 0)
+        self.executor_gpus = int(self._get(f"spark.executor.resource.{self.resource}.amount") or 0)
+
+    def _get(self, key: str) -> str:
+        return (self.spark.conf.get(key, None) or "").strip()
+
+    def _refuse_local_amounts(self) -> None:
+        key = f"spark.task.resource.{self.resource}.amount"
+        if self.in_process and self.task_gpus:
+            raise PreflightError(
+                f"{key} is set, but local[N] cannot schedule GPUs and would wait for ever. Remove "
+                "it, or build the session with spark_gpu_bind.configure, which leases GPUs."
+            )
+
+    def require_task_gpus(self) -> None:
+        self._refuse_local_amounts()
+        if not (self.in_process or self.task_gpus):
+            raise NoGpuError(
+                f"device is 'cuda', but Spark gives tasks no GPU. Set spark.task.resource."
+                f"{self.resource}.amount, the executor's amount and a discovery script "
+                "(`spark-gpu-bind conf` prints them), or pass device='cpu'."
+            )
+
+    def gang_profile(self, workers: int, whole_gpus: bool, wait: float) -> ResourceProfile | None:
+        """Check that `workers` ranks can start together. Returns the profile that they need."""
+        if self._get("spark.dynamicAllocation.enabled").lower() == "true":
+            raise PreflightError(
+                "Ranks start together in a barrier stage, which Spark refuses under dynamic "
+                "allocation. Set spark.dynamicAllocation.enabled=false and a number of executors."
+            )
+        profile = None
+        if whole_gpus and not self.in_process and self.executor_gpus and self.task_gpus < 1:
+            profile = self._whole_gpu_profile()
+        elif whole_gpus:
+            self.require_task_gpus()
+        if self.connect:
+            self._probe_slots(workers, profile, wait)
+        else:
+            self._await_slots(workers, profile, wait)
+        return profile
+
+    def _whole_gpu_profile(self) -> ResourceProfile:
+        fair_share = int(self._get("spark.executor.cores") or 0) // self.executor_gpus
+        cpus = max(fair_share, int(float(self._get("spark.task.cpus") or 1)), 1)
+        requests = TaskResourceRequests().cpus(cpus).resource(self.resource, 1)
+        return ResourceProfileBuilder().require(requests).build
+
+    def _slots(self, profile: ResourceProfile | None) -> int:
+        slots = driver_internals.task_slots(self.spark)
+        if profile is None:
+            return slots
+        executors = driver_internals.executor_count(self.spark)
+        cores = int(self._get("spark.executor.cores") or 0) * executors
+        by_cores = cores // int(profile.taskResources["cpus"].amount) if cores else slots
+        return min(by_cores, executors * self.executor_gpus)
+
+    def _await_slots(self, workers: int, profile: ResourceProfile | None, wait: float) -> None:
+        start = changed = time.monotonic()
+        seen = 0
+        while (slots := self._slots(profile)) < workers:
+            if slots > seen:  # executors are still arriving
+                seen, changed = slots, time.monotonic()
+            deadline = changed + wait if seen else start + max(wait, FIRST_EXECUTOR_SECONDS)
+            if self.in_process or time.monotonic() > deadline:
+                raise _too_few_slots(workers, f"the cluster has slots for {slots}")
+            time.sleep(0.2)
+
+    def _probe_slots(self, workers: int, profile: ResourceProfile | None, wait: float) -> None:
+        """Spark Connect does not tell the number of slots, so try an empty gang."""
+
+        def nothing(batches: Iterator[Any]) -> Iterator[Any]:
+            yield from batches
+
+        options: dict[str, Any] = {"profile": profile} if profile else {}
+        ranks = self.spark.range(0, workers, 1, workers)
+        gang = ranks.mapInArrow(nothing, "id long", True, **options)
+        job = BackgroundJob(self.spark, gang.collect)
+        try:
+            if not job.wait(3 * wait):  # this includes starting Python workers
+                raise _too_few_slots(workers, f"that many did not start within {3 * wait:g} s")
+        finally:
+            job.cancel()
+        if job.error:
+            cause = without_java_trace(job.error)
+            raise own_error_in(job.error) or _too_few_slots(workers, f"Spark says: {cause}")
+
+
+def _too_few_slots(workers: int, finding: str) -> PreflightError:
+    return PreflightError(
+        f"{workers} workers must run at once, but {finding}. Lower `workers`, add executors or "
+        "GPUs, or raise `wait_for_slots` if executors are still starting."
+    )

@@ -1,0 +1,73 @@
+"""The installed XGBoost: what it can do, and that it really uses the device that it was given."""
+
+import contextlib
+import ctypes
+import importlib.util
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from spark_gpu_bind.binding.assignment import Device
+from spark_gpu_bind.data.formats import NumpyFormat, import_library, open_format
+from spark_gpu_bind.distributed.placement import MISSING_NCCL
+from spark_gpu_bind.errors import DeviceMismatchError, NoGpuError, PreflightError, SettingError
+
+_FALLBACKS = r"(?s).*(mismatched devices|No visible GPU|Device is changed|not compiled with CUDA)"
+
+
+def xgboost() -> Any:
+    library = import_library("xgboost", "Install spark-gpu-bind's cu12, cu13 or cpu extra.")
+    require_version(library, (2, 1), "spark_gpu_bind.xgboost")
+    return library
+
+
+def require_version(library: Any, least: tuple[int, int], feature: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < least:
+        raise SettingError(
+            f"{feature} needs XGBoost {least[0]}.{least[1]} or newer, and this is "
+            f"{library.__version__}. Upgrade it on the executors."
+        )
+
+
+def array_format(device: Device) -> NumpyFormat:
+    if device.is_gpu and not xgboost().build_info()["USE_CUDA"]:
+        raise NoGpuError(
+            "device is 'cuda', but this XGBoost was built without CUDA and would run on the CPU. "
+            "Install spark-gpu-bind's cu12 or cu13 extra, or pass device='cpu'."
+        )
+    return open_format("cupy" if device.is_gpu else "numpy", device)
+
+
+def require_nccl() -> None:
+    build = xgboost().build_info()
+    found = build["USE_NCCL"] and not build.get("USE_DLOPEN_NCCL")
+    if build["USE_NCCL"]:
+        with contextlib.suppress(ImportError):
+            found = found or importlib.util.find_spec("nvidia.nccl.lib")
+        with contextlib.suppress(OSError):
+            found = found or ctypes.CDLL("libnccl.so.2")
+    if not found:
+        raise PreflightError(f"XGBoost needs NCCL for several GPUs, and finds none. {MISSING_NCCL}")
+
+
+def require_on(device: Device, booster: Any) -> None:
+    actual = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
+    if actual != str(device):
+        raise DeviceMismatchError(
+            f"XGBoost put the model on {actual}, but the task's data is on {device} "
+            f"({device.uuid}). `spark-gpu-bind doctor` checks that the build fits the driver."
+        )
+
+
+@contextlib.contextmanager
+def refusing_fallback(device: Device) -> Iterator[None]:
+    """XGBoost only warns when it changes device, from a callback that cannot raise."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _FALLBACKS)
+        yield
+    for warning in caught:
+        if re.match(_FALLBACKS, str(warning.message)):
+            raise DeviceMismatchError(f"XGBoost did not stay on {device}: {warning.message}")
+        warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)

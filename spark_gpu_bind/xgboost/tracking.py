@@ -1,0 +1,95 @@
+"""XGBoost's tracker, in a process of its own that sees no GPU."""
+
+import contextlib
+import json
+import math
+import os
+import select
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from spark_gpu_bind import settings
+from spark_gpu_bind.devices.masks import MASK
+from spark_gpu_bind.distributed.network import Network, Ports, free_port, ip_address
+from spark_gpu_bind.distributed.options import DEFAULT_TIMEOUT_SECONDS
+from spark_gpu_bind.errors import TrackerError
+from spark_gpu_bind.processes import helper_command
+
+_START_SECONDS = 120.0
+
+
+class Tracker:
+    def __init__(self, process: subprocess.Popen[bytes], host: str, timeout: int) -> None:
+        self._process, self._host, self._timeout = process, host, timeout
+        self.pid = process.pid
+        answer = self._read(_START_SECONDS)
+        if "arguments" not in answer:
+            raise TrackerError(
+                f"XGBoost's tracker did not start: {answer.get('error', 'it gave no answer')}. "
+                "Check that XGBoost 2.1 or newer is installed, and the host and ports."
+            )
+        self._arguments: dict[str, Any] = answer["arguments"]
+
+    def worker_args(self) -> dict[str, Any]:
+        """For xgboost.collective.CommunicatorContext. Ranks are ordered by `dmlc_task_id`."""
+        return self._arguments | {"dmlc_tracker_uri": self._host, "dmlc_timeout": self._timeout}
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until every worker has left its communicator."""
+        try:
+            self._process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise TrackerError(f"The workers were still running after {timeout:g} s.") from None
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        if code := self._process.poll():
+            cause = self._read(0).get("error", f"its process ended with status {code}")
+            raise TrackerError(
+                f"XGBoost's tracker failed: {cause.strip()}\nEvery worker must reach {self._host} "
+                f"within the timeout of {self._timeout} s. Check their number and the firewall."
+            )
+
+    def _read(self, seconds: float) -> dict[str, Any]:
+        output: Any = self._process.stdout
+        poller = select.poll()
+        poller.register(output, select.POLLIN)
+        line = output.readline() if poller.poll(seconds * 1000) else b""
+        return dict(json.loads(line or b"{}"))
+
+
+@contextlib.contextmanager
+def tracker(
+    workers: int,
+    host: str | None = None,
+    *,
+    bind_host: str | None = None,
+    ports: Ports = None,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+) -> Iterator[Tracker]:
+    """Run a tracker until the block ends or this process dies.
+
+    Workers reach it at `host`, by default the Spark driver's. `timeout` bounds the wait for
+    workers to join, and each of their collectives.
+    """
+    workers = settings.count("workers", workers)
+    seconds = math.ceil(settings.seconds("timeout", timeout))
+    session = None if host else SparkSession.getActiveSession()
+    advertised, bound = map(ip_address, Network(host, bind_host).driver_hosts(session))
+    port = 0 if ports is None else free_port(bound, ports)
+    arguments = map(str, (os.getpid(), workers, bound, port, seconds))
+    with subprocess.Popen(
+        helper_command("spark_gpu_bind.xgboost.tracker_process", *arguments),
+        bufsize=0,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        env={**os.environ, MASK: ""},
+    ) as process:
+        try:
+            yield (running := Tracker(process, advertised, seconds))
+            running.raise_if_failed()
+        finally:
+            process.kill()

@@ -1,0 +1,25 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+from pyspark import cloudpickle
+
+from spark_gpu_bind.testing import SimulatedMachine
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def send_test_code_by_value(request):
+    """Executors cannot import the tests."""
+    for module in (request.module, sys.modules.get("harness")):
+        if module is not None and module.__name__ in sys.modules:
+            cloudpickle.register_pickle_by_value(module)
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return SimulatedMachine(tmp_path / "machine", 4)

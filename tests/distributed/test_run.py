@@ -1,0 +1,299 @@
+import contextlib
+import ctypes
+import json
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+
+import numpy as np
+import pytest
+from harness import each_task, eventually, gone
+from pyspark.ml.linalg import Vectors
+
+import spark_gpu_bind as sgb
+from spark_gpu_bind.devices import libcuda
+from spark_gpu_bind.distributed.network import free_port
+from spark_gpu_bind.errors import (
+    DataError,
+    DeviceMismatchError,
+    NoGpuError,
+    PreflightError,
+    RankError,
+)
+from spark_gpu_bind.testing import simulated_cluster, touch_gpu
+from spark_gpu_bind.xgboost import XGBModel, XGBRegressor
+
+VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Tasks hold half a GPU, so each gang must ask for whole ones."""
+    conf = {"spark.sql.execution.arrow.maxRecordsPerBatch": 100, "spark.task.maxFailures": 1}
+    with simulated_cluster(2, task_gpus=0.5, conf=conf) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def spark(cluster):
+    return cluster.spark
+
+
+def test_each_rank_starts_on_its_own_gpu_with_the_usual_variables(cluster, capsys):
+    def describe(ctx):
+        print("hello from", ctx.rank)
+        logging.getLogger("job").warning("careful")
+        ctx.progress(3, 3, loss=0.25)
+        current = libcuda.current_ordinal()
+        return ctx.rank, ctx.local_rank, current, touch_gpu(), [os.environ[v] for v in VARIABLES]
+
+    results = sgb.run(describe, workers=2)
+    assert [result[:3] for result in results] == [(0, 0, 0), (1, 1, 0)]
+    assert {result[3] for result in results} == set(cluster.machine.uuids)
+    assert results[1][4] == ["1", "0", "2", "2", "127.0.0.1", results[0][4][5]]
+    shown = capsys.readouterr()
+    assert "[rank 1] hello from 1" in shown.out and "[rank 0] careful" in shown.out
+    assert "3/3" in shown.err and "loss=0.25" in shown.err
+
+
+def test_variables_do_not_leak_into_the_workers_next_task(spark):
+    def leaked(batches):
+        import pyarrow as pa
+
+        yield pa.record_batch(
+            {"pid": [os.getpid()], "n": [len(os.environ.keys() & set(VARIABLES))]}
+        )
+
+    pids = sgb.run(lambda ctx: os.getpid(), workers=4, share_gpus=True)
+    later = spark.range(0, 8, 1, 8).mapInArrow(leaked, "pid long, n long").collect()
+    assert {row.pid for row in later} & set(pids)
+    assert {row.n for row in later} == {0}
+
+
+def test_batches_cover_every_row_in_equal_steps_on_skewed_partitions(spark):
+    def consume(ctx):
+        epochs = [
+            [batch["id"].tolist() for batch in ctx.batches(64, "numpy", shuffle=True)]
+            for _ in range(2)
+        ]
+        shapes = {batch["PAIR"].shape[1:] for batch in ctx.batches(64, "NumPy", columns=["PAIR"])}
+        return epochs, shapes, ctx.store.spilled_bytes
+
+    table = spark.range(0, 900, 1, 3).where("id < 310").selectExpr("id", "array(id, 1d) pair")
+    results = sgb.run(consume, table, 3, device="cpu", balance=False, memory_budget=1000)
+    for epoch in range(2):
+        steps = [epochs[epoch] for epochs, _, _ in results]
+        assert [len(batches) for batches in steps] == [5, 5, 5]
+        assert [sum(map(len, batches)) for batches in steps] == [300, 10, 0]
+        assert sorted(n for batches in steps for batch in batches for n in batch) == list(
+            range(310)
+        )
+    assert results[0][0][0] != results[0][0][1]
+    assert [shapes for _, shapes, _ in results] == [{(2,)}] * 3
+    assert results[0][2] > 0
+
+
+def test_rows_are_balanced_from_spark_and_from_parquet(spark, tmp_path):
+    def ids(ctx):
+        return [int(n) for batch in ctx.batches(1000, "numpy", epochs=2) for n in batch["id"]]
+
+    skewed = spark.range(0, 900, 1, 3).where("id < 310")
+    skewed.write.parquet(f"{tmp_path}/t")
+    for table in (skewed, spark.read.parquet(f"{tmp_path}/t")):
+        first, second = sgb.run(ids, table, workers=2)
+        assert len(first) == len(second) == 310
+        assert sorted(first + second) == sorted([*range(310)] * 2)
+
+
+def test_ddp_keeps_ranks_in_step_when_one_has_no_rows(spark):
+    def train(ctx):
+        import torch
+
+        ctx.init_torch()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for batch in ctx.batches(50, epochs=20):
+            optimizer.zero_grad()
+            ((model(batch["x"][:, None])[:, 0] - 3 * batch["x"]) ** 2).mean().backward()
+            optimizer.step()
+        return model.module.weight.item()
+
+    table = spark.range(0, 200, 1, 1).selectExpr("float(randn(1)) x")
+    first, second = sgb.run(train, table, workers=2, device="cpu", balance=False)
+    assert first == second == pytest.approx(3, abs=0.01)
+
+
+def misbehave(how):
+    if how == "raise":
+        raise ValueError("bad shard")
+    if how == "crash":
+        ctypes.string_at(0)
+    if how in ("kill", "freeze"):
+        os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGSTOP)
+    time.sleep(600)
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "words"),
+    [
+        ("raise", "raised", "ValueError: bad shard.*in misbehave"),
+        ("crash", "died", "Segmentation fault.*in misbehave"),
+        ("kill", "died", "killed"),
+        ("sleep", "stalled", "no progress.*in misbehave"),
+        ("freeze", "stalled", "no progress"),
+    ],
+)
+def test_the_first_cause_is_reported_and_the_other_ranks_stop(cluster, tmp_path, how, kind, words):
+    def train(ctx):
+        (tmp_path / str(ctx.rank)).write_text(json.dumps([os.getpid(), os.environ["MASTER_PORT"]]))
+        if how == "kill":  # a real collective, which fails too when its peer is lost
+            import torch
+
+            ctx.init_torch("gloo")
+            misbehave(how) if ctx.rank else torch.distributed.all_reduce(torch.ones(1))
+        else:
+            misbehave(how) if ctx.rank else ctx.all_gather(None)
+
+    with pytest.raises(RankError, match=f"(?s)^Rank 1 on .*{words}") as caught:
+        sgb.run(train, workers=2, timeout=4 if kind == "stalled" else 300)
+    error = caught.value
+    assert (error.rank, error.kind, error.host) == (1, kind, socket.gethostname())
+    assert error.gpu in cluster.machine.uuids and len(str(error)) < 2500
+    pids, ports = zip(*(json.loads(path.read_text()) for path in tmp_path.iterdir()), strict=True)
+    assert gone(*pids)
+    assert free_port("127.0.0.1", ports[0])
+    assert sgb.run(lambda ctx: ctx.rank, workers=2) == [0, 1]
+
+
+def test_a_rank_that_dies_before_joining_is_reported(spark):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    poison = Unloadable()
+    with pytest.raises(RankError, match="invalid literal"):
+        sgb.run(lambda ctx: poison, workers=2)
+
+
+def test_ctrl_c_stops_the_ranks(spark, tmp_path):
+    def wait(ctx):
+        (tmp_path / str(os.getpid())).touch()
+        time.sleep(600)
+
+    def interrupt():
+        eventually(lambda: len(os.listdir(tmp_path)) == 2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        sgb.run(wait, workers=2)
+    assert gone(*map(int, os.listdir(tmp_path)))
+    assert each_task(spark, lambda: 1) == [1] * 4
+
+
+def test_more_workers_than_gpus_gets_advice(spark):
+    with pytest.raises(PreflightError, match=r"3 workers .* slots for 2\. Lower `workers`"):
+        sgb.run(print, workers=3, wait_for_slots=0.2)
+
+
+def test_missing_gpu_builds_are_errors_not_cpu_runs(spark):
+    import torch
+    import xgboost
+
+    if torch.version.cuda or xgboost.build_info()["USE_CUDA"]:
+        pytest.skip("needs the CPU builds of PyTorch and XGBoost")
+    with pytest.raises(PreflightError, match="NCCL is missing"):
+        sgb.run(lambda ctx: ctx.init_torch(), workers=1)
+    table = spark.range(9).selectExpr("id", "id label")
+    with pytest.raises(NoGpuError, match="built without CUDA"):
+        XGBRegressor().fit(table)
+    booster = xgboost.train({}, xgboost.DMatrix([[1]], [1]), 1)
+    with pytest.raises(Exception, match="built without CUDA"):
+        XGBModel.from_booster(booster, "id").transform(table).collect()
+
+
+def test_fixed_ports_and_an_ipv6_driver_are_honoured(spark, capsys):
+    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        port = free_port("127.0.0.1", "23400-23900")
+        network = sgb.Network("[::1]", ports=f"{port} - {port + 3}")
+        (master,) = sgb.run(lambda ctx: print("hi") or os.environ["MASTER_PORT"], network=network)
+        assert int(master) in range(port, port + 4)
+        assert "[rank 0] hi" in capsys.readouterr().out
+        return
+    pytest.skip("no IPv6 loopback")
+
+
+def test_an_unreachable_driver_costs_the_logs_but_not_results_or_errors(spark):
+    network = sgb.Network(host="127.0.0.2", bind_host="127.0.0.1")
+    with pytest.warns(UserWarning, match="could not reach the driver at 127.0.0.2"):
+        assert sgb.run(lambda ctx: 7, network=network) == [7]
+    with pytest.raises(RankError, match=r"^Rank 0 on .* raised ZeroDivisionError"):
+        sgb.run(lambda ctx: 1 / 0, network=network)
+
+
+class TestPredictUdf:
+    def test_the_model_loads_once_for_each_worker_on_its_gpu(self, cluster, tmp_path):
+        def load(device):
+            with open(tmp_path / "loads", "a") as log:
+                print(os.getpid(), file=log)
+            return lambda ids: {"id": ids, "right": [touch_gpu() == device.uuid] * len(ids)}
+
+        score = sgb.predict_udf(load, "id long, right boolean", "numpy")
+        rows = cluster.spark.range(0, 400, 1, 200).select("id", score("id").alias("y")).collect()
+        assert [(row.id, row.y.id, row.y.right) for row in rows] == [
+            (n, n, True) for n in range(400)
+        ]
+        loads = (tmp_path / "loads").read_text().split()
+        assert len(loads) == len(set(loads)) <= 4
+
+    def test_every_kind_of_column_arrives_as_a_tensor(self, spark):
+        def load(device):
+            import torch
+
+            def model(number, flat, nested, vector, text):
+                parts = [number, flat[:, 1, 0], nested[:, 0, 1], vector[:, 1]]
+                lengths = torch.tensor([len(word) for word in text])
+                return torch.stack([part.float() for part in [*parts, lengths]], 1)
+
+            return model
+
+        rows = [
+            (1, [1.0, 2.0, 3.0, 4.0], [[5, 6]], Vectors.dense(7, 8), "abc"),
+            (2, None, [[0, 9]], Vectors.sparse(2, {0: 1.0}), ""),
+        ]
+        table = spark.createDataFrame(rows, list("abcde")).coalesce(1)
+        shapes = [None, (2, 2), None, None, None]
+        score = sgb.predict_udf(load, "array<float>", shapes=shapes, device="cpu")
+        scored = np.array([row[0] for row in table.select(score(*"abcde")).collect()], float)
+        np.testing.assert_array_equal(scored, [[1, 3, 6, 8, 3], [2, np.nan, 9, 0, 0]])
+
+    def test_a_batch_size_above_sparks_is_honoured(self, spark):
+        def load(_):
+            return lambda ids: np.full(len(ids), len(ids))
+
+        score = sgb.predict_udf(load, "int", "numpy", batch_size=250)
+        sizes = [row[0] for row in spark.range(0, 600, 1, 1).select(score("id")).collect()]
+        assert sizes == [250] * 500 + [100] * 100
+
+    @pytest.mark.parametrize(
+        ("fault", "error", "message"),
+        [
+            ("rows", DataError, "has 4 rows for a batch of 5"),
+            ("model", DeviceMismatchError, "The model is on meta, but the task's data is on cpu"),
+            ("result", DeviceMismatchError, "result is on meta, but the task's data is on cpu"),
+        ],
+    )
+    def test_mismatches_name_both_sides(self, spark, fault, error, message):
+        def load(_):
+            import torch
+
+            if fault == "model":
+                return torch.nn.Linear(1, 1, device="meta")
+            return lambda ids: ids[1:] if fault == "rows" else ids.to("meta")
+
+        score = sgb.predict_udf(load, "long", device="cpu")
+        with pytest.raises(Exception, match=f"{error.__name__}: .*{message}"):
+            spark.range(0, 5, 1, 1).select(score("id")).collect()

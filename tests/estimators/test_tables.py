@@ -1,0 +1,193 @@
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pyspark.ml.feature import StringIndexer
+from pyspark.ml.linalg import Vectors
+from pyspark.sql import functions as F
+
+from spark_gpu_bind.data.delivery import shuffle_keys
+from spark_gpu_bind.data.parquet_plan import plain_parquet
+from spark_gpu_bind.errors import DataError, SettingError
+from spark_gpu_bind.xgboost import XGBClassifier, XGBRegressor
+
+NAMES = ["price", "flag", "big", "a.x", "day", "at", "local", "kind", "list", "vector"]
+EPOCH = datetime.datetime(1970, 1, 1)
+
+
+def row_and_numbers(n):
+    kind, at = "abc"[n % 3], EPOCH + datetime.timedelta(hours=n * 7 % 50)
+    big, items = (None if n % 5 == 0 else n * 10**12), (None if n % 7 == 0 else [n % 4, n % 9])
+    vector = Vectors.sparse(2, {1: n % 6 + 1.0}) if n % 2 else Vectors.dense(n % 3, 0)
+    row = (
+        *(decimal.Decimal(n % 11) / 4, n % 2 == 0, big, n % 13 / 2),
+        *(datetime.date(1970, 1, 1 + n % 20), at.replace(tzinfo=datetime.UTC), str(at)),
+        *(kind, items, vector),
+    )
+    seconds = (at - EPOCH).total_seconds()
+    numbers = [n % 11 / 4, n % 2 == 0, big, n % 13 / 2, n % 20, seconds, seconds, n % 3]
+    return row, [*numbers, *(items or [None, None]), *vector.toArray()]
+
+
+@pytest.fixture(scope="module")
+def every_type(engine):
+    rows, numbers = zip(*map(row_and_numbers, range(300)), strict=True)
+    matrix = np.array(numbers, dtype=float)
+    labels = np.nan_to_num((matrix - np.nanmean(matrix, 0)) / np.nanstd(matrix, 0)).sum(1)
+    rows = [(*row, float(label)) for row, label in zip(rows, labels, strict=True)]
+    table = engine.spark.createDataFrame(rows, [*NAMES, "label"]).coalesce(1)
+    table = table.withColumn("local", F.col("local").cast("timestamp_ntz")).localCheckpoint()
+    model = engine.make(XGBRegressor, n_estimators=30, colsample_bynode=0.3).fit(table)
+    return table, model, model.get_booster().inplace_predict(matrix)
+
+
+def scores(model, table, **values):
+    return [row[0] for row in model.transform(table, **values).select("prediction").collect()]
+
+
+def test_every_type_is_encoded_as_documented(every_type):
+    table, model, expected = every_type
+    assert min(model.feature_importances("weight").values()) > 0
+    assert model.feature_names[-4:] == ["list[0]", "list[1]", "vector[0]", "vector[1]"]
+    np.testing.assert_allclose(scores(model, table), expected, atol=1e-5)
+    assert model.transform(table).columns == [*table.columns, "prediction"]
+
+
+def test_columns_match_by_name_in_any_order_case_or_batch_size(every_type):
+    table, model, expected = every_type
+    other = table.select(*(F.col(f"`{n}`").alias(n.upper()) for n in reversed(NAMES)))
+    other = other.withColumn("features", F.lit("unrelated"))
+    np.testing.assert_allclose(scores(model, other, batch_size=7), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda t: t.withColumnRenamed("price", "prices"),
+            "'price' is absent. Did you mean 'prices'",
+        ),
+        (
+            lambda t: t.withColumn("kind", F.lit(1)),
+            "'kind' has type int.*trained on it as a category",
+        ),
+        (lambda t: t.withColumn("day", F.create_map()), "'day' has type map"),
+        (lambda t: t.withColumn("prediction", F.lit(1)), "already has a column 'prediction'"),
+        (lambda t: t.select("*", F.lit(1).alias("PRICE")), "2 columns are named 'price'"),
+    ],
+)
+def test_a_changed_schema_is_refused_before_any_job(every_type, change, message):
+    table, model, _ = every_type
+    with pytest.raises(DataError, match=message):
+        model.transform(change(table))
+
+
+def test_an_array_of_another_length_is_named_at_predict(every_type):
+    table, model, _ = every_type
+    with pytest.raises(Exception, match="'list' has rows of length 1 where 2 is expected"):
+        scores(model, table.withColumn("list", F.array(F.lit(1))))
+
+
+@pytest.mark.parametrize("labels", [[1, 2], [0, 1, 5], [False, True], [2**60, 2**60 + 1]])
+def test_predictions_come_back_in_the_labels_own_values(engine, labels):
+    rows = [(float(n % len(labels)), labels[n % len(labels)]) for n in range(60)]
+    table = engine.spark.createDataFrame(rows, ["x", "label"]).coalesce(1)
+    scored = engine.make(XGBClassifier, workers=1).fit(table).transform(table).collect()
+    assert [row.prediction for row in scored] == [label for _, label in rows]
+    assert all(row.predictionIndex == row.labelIndex == row.x for row in scored)
+
+
+def test_a_string_indexer_column_is_categorical(engine):
+    table = engine.table(pd.DataFrame({"text": list("abcdef") * 30, "label": [0, 1] * 90}))
+    indexer = StringIndexer(inputCol="text", outputCol="code", stringOrderType="alphabetAsc")
+    indexed = indexer.fit(table).transform(table)
+    values = {"features": "code", "max_depth": 1, "n_estimators": 1, "missing": 0, "workers": 1}
+    model = engine.make(XGBClassifier, **values).fit(indexed)
+    assert model.get_booster().feature_types == ["c"]
+    assert scores(model, indexed) == [0, 1] * 90
+    with pytest.raises(DataError, match="indexed with other labels"):
+        model.transform(indexer.setStringOrderType("alphabetDesc").fit(table).transform(table))
+
+
+@pytest.mark.parametrize(
+    ("values", "error", "message"),
+    [
+        ({"max_dept": 3}, SettingError, "Did you mean 'max_depth'"),
+        ({"num_workers": 2}, SettingError, "Use workers"),
+        ({"device": "cuda:1"}, SettingError, "Spark chooses"),
+        ({"workers": 0}, SettingError, "at least 1"),
+        ({"early_stopping_rounds": 3}, SettingError, "needs `validation`"),
+        ({"tree_method": "exact"}, SettingError, "use one of: hist"),
+        ({"features": ["id", "label"]}, DataError, "is also the label"),
+        ({"features": "blob"}, DataError, "'blob' has type binary"),
+        ({"features": "id", "label": "lable"}, DataError, "Did you mean 'label'"),
+    ],
+)
+def test_bad_arguments_are_refused_on_the_driver(engine, values, error, message):
+    table = engine.spark.range(4).selectExpr("id", "raise_error('ran') + 1d label", "x'00' blob")
+    with pytest.raises(error, match=message):
+        engine.make(XGBRegressor, **values).fit(table)
+
+
+@pytest.fixture(scope="module")
+def parquet_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a folder 100%")
+    random = np.random.default_rng(0)
+    for part in range(3):
+        x = random.normal(size=500)
+        columns = {
+            "id": np.arange(500) + 500 * part,
+            "a.x": pa.array(x, mask=x > 1.5),
+            "flag": x > 0,
+            "kind": pa.array(random.choice(["p", "q"], 500)),
+            "pair": pa.array(random.normal(size=(500, 2)).tolist()),
+            "label": x * 2,
+        }
+        (folder / f"part={part}").mkdir()
+        pq.write_table(pa.table(columns), folder / f"part={part}/0.parquet", row_group_size=170)
+    return folder
+
+
+def test_reading_parquet_directly_gives_the_rows_that_spark_gives(engine, parquet_folder):
+    table = engine.spark.read.parquet(str(parquet_folder))
+    features = ["a.x", "flag", "kind", "pair", "id"]
+    values = {"features": features, "max_bin": 2048}
+    model = engine.make(XGBRegressor, **values).fit(table)
+    through_spark = engine.make(XGBRegressor, direct_read=False, **values).fit(table)
+    np.testing.assert_allclose(scores(model, table), scores(through_spark, table), atol=1e-4)
+
+    direct, indirect = (model.transform(table, direct_read=choice) for choice in (True, False))
+    assert direct.columns == indirect.columns
+    assert "row_index" in direct._jdf.queryExecution().executedPlan().toString()
+    for view in (lambda t: t, lambda t: t.where("id % 97 = 3 or id > 1400")):
+        assert sorted(view(direct).collect()) == sorted(view(indirect).collect())
+
+
+def test_only_a_bare_scan_is_read_directly(engine, parquet_folder):
+    read, path, wanted = engine.spark.read, str(parquet_folder), {"x": "label"}
+    table = read.parquet(path)
+    assert plain_parquet(table.select("label", "id"), wanted)
+    assert plain_parquet(table.withColumn("other", F.rand()), wanted)
+    for changed in (
+        table.where("id > 3"),
+        table.limit(5),
+        table.withColumn("label", F.col("label") + 1),
+        table.select(F.col("`a.x`").alias("label")),
+        table.union(table),
+        read.schema("LABEL double").parquet(path).toDF("label"),
+        read.parquet(f"{path}/part=0", f"{path}/part=0"),
+        engine.spark.read.option("ignoreCorruptFiles", "true").parquet(path),
+    ):
+        assert plain_parquet(changed, wanted) is None
+    assert plain_parquet(table, {"x": "part"}) is None
+
+
+def test_shuffle_keys_reach_the_partitions_that_they_are_meant_for(engine):
+    keys = engine.spark.createDataFrame([(key,) for key in shuffle_keys(13)], "key int")
+    placed = keys.repartition(13, "key").select(F.spark_partition_id(), "key").collect()
+    assert [key for _, key in sorted(placed)] == shuffle_keys(13)
+    assert len({partition for partition, _ in placed}) == 13

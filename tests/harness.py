@@ -1,0 +1,109 @@
+"""Shared by the tests: child programs, waiting, and changing what workers inherit."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from spark_gpu_bind.devices.inventory import read_inventory
+from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
+from spark_gpu_bind.processes import start_time
+from spark_gpu_bind.testing import embedded_cluster
+
+ROOT = Path(__file__).resolve().parent.parent
+COMMAND = [sys.executable, "-m", "spark_gpu_bind.cli.main"]
+PRINT_GPU = "from spark_gpu_bind.testing.touch import touch_gpu; print(touch_gpu())"
+
+
+def environment(machine=None, **extra):
+    kept = {k: v for k, v in os.environ.items() if k not in (MASK, HIDDEN_MASK)}
+    return kept | (machine.environment() if machine else {}) | extra
+
+
+def run(command, machine=None, check=True, **extra):
+    done = subprocess.run(
+        list(map(str, command)), env=environment(machine, **extra), capture_output=True, text=True
+    )
+    if check and done.returncode:
+        raise AssertionError(f"exit {done.returncode}\n{done.stdout[-3000:]}{done.stderr[-6000:]}")
+    return done
+
+
+def python(code, machine=None, check=True, **extra):
+    return run([sys.executable, "-c", textwrap.dedent(code)], machine, check, **extra)
+
+
+def last_json(done):
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@contextlib.contextmanager
+def started(code, machine=None, **extra):
+    """A Python program that runs until the block ends."""
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", textwrap.dedent(code)],
+        env=environment(machine, **extra),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return value
+
+
+def gone(*pids):
+    return eventually(lambda: all(start_time(pid) is None for pid in pids))
+
+
+def each_task(spark, function, tasks=4):
+    """The value of `function()` in each task of an RDD stage."""
+    return spark.sparkContext.parallelize([], tasks).mapPartitions(lambda _: [function()]).collect()
+
+
+def each_rank(spark, function, tasks=4):
+    """As `each_task`, with all tasks at once, so that each GPU gets one."""
+    ranks = spark.sparkContext.parallelize([], tasks).barrier()
+    return ranks.mapPartitions(lambda _: [function()]).collect()
+
+
+def executor_folder(spark):
+    return Path(next(Path(spark.conf.get("spark.local.dir")).glob("**/blockmgr-*/spark-gpu-bind")))
+
+
+@contextlib.contextmanager
+def workers_inherit(spark, **variables):
+    """Spark starts a new daemon for a new environment, so one cluster serves many settings."""
+
+    def forget_the_host():
+        for folder in Path(spark.conf.get("spark.local.dir")).glob("**/spark-gpu-bind"):
+            for fact in [folder / "inventory.json", *(folder / "addresses").iterdir()]:
+                fact.unlink(missing_ok=True)
+
+    given = spark.sparkContext.environment
+    before = dict(given)
+    forget_the_host()
+    given.update(variables)
+    try:
+        yield
+    finally:
+        given.clear()
+        given.update(before)
+        forget_the_host()
+
+
+def real_cluster(**options):
+    """Spark on this host's first real GPU."""
+    return embedded_cluster([str(read_inventory().cards[0].index)], **options)
