@@ -1,7 +1,8 @@
 """Bind every PySpark task to the GPU that Spark assigned it, and keep the driver off all GPUs."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from spark_gpu_bind.facade import lazy_attributes
 
 if TYPE_CHECKING:
     from spark_gpu_bind.binding.assignment import Assignment, Device, assignment
@@ -35,32 +36,20 @@ __all__ = [
     "run",
 ]
 
-# Loaded on first use: the daemon imports this package, and must stay free of NumPy and Arrow.
-_HOMES = {
-    "Assignment": "binding.assignment",
-    "Device": "binding.assignment",
-    "GpuBindError": "errors",
-    "Network": "distributed.network",
-    "RankContext": "distributed.context",
-    "assignment": "binding.assignment",
-    "audit": "driver.audit",
-    "bind_process": "binding.launcher",
-    "cached": "binding.cache",
-    "configure": "driver.configure",
-    "guard_driver": "driver.guard",
-    "on_gpu": "executor.decorator",
-    "predict_udf": "distributed.predict",
-    "run": "distributed.gang",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    globals()[name] = value
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy_attributes(
+    globals(),
+    {
+        "binding.assignment": ("Assignment", "Device", "assignment"),
+        "binding.cache": ("cached",),
+        "binding.launcher": ("bind_process",),
+        "distributed.context": ("RankContext",),
+        "distributed.gang": ("run",),
+        "distributed.network": ("Network",),
+        "distributed.predict": ("predict_udf",),
+        "driver.audit": ("audit",),
+        "driver.configure": ("configure",),
+        "driver.guard": ("guard_driver",),
+        "errors": ("GpuBindError",),
+        "executor.decorator": ("on_gpu",),
+    },
+)

@@ -1,5 +1,6 @@
 """Facts about Linux processes, and ways to tie one process's life to another's."""
 
+import contextlib
 import fcntl
 import os
 import signal
@@ -40,6 +41,11 @@ def command_line(pid: int) -> list[str]:
         return Path(f"/proc/{pid}/cmdline").read_text(errors="replace").rstrip("\0").split("\0")
     except OSError:
         return []
+
+
+def rename(name: str) -> None:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
 
 
 def pid_space() -> str:

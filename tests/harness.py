@@ -3,14 +3,17 @@
 import contextlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
 import time
+import types
 from pathlib import Path
 
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
+from spark_gpu_bind.driver.guard import is_guarded
 from spark_gpu_bind.processes import start_time
 from spark_gpu_bind.testing import embedded_cluster
 
@@ -24,9 +27,15 @@ def environment(machine=None, **extra):
     return kept | (machine.environment() if machine else {}) | extra
 
 
+def unguarded(command, variables):
+    """While a cluster runs, the guard empties the mask of this process's children."""
+    unset = ["env", "-u", MASK] if is_guarded() and MASK not in variables else []
+    return [*unset, *map(str, command)]
+
+
 def run(command, machine=None, check=True, **extra):
     done = subprocess.run(
-        list(map(str, command)), env=environment(machine, **extra), capture_output=True, text=True
+        unguarded(command, extra), env=environment(machine, **extra), capture_output=True, text=True
     )
     if check and done.returncode:
         raise AssertionError(f"exit {done.returncode}\n{done.stdout[-3000:]}{done.stderr[-6000:]}")
@@ -45,7 +54,7 @@ def last_json(done):
 def started(code, machine=None, **extra):
     """A Python program that runs until the block ends."""
     with subprocess.Popen(
-        [sys.executable, "-u", "-c", textwrap.dedent(code)],
+        unguarded([sys.executable, "-u", "-c", textwrap.dedent(code)], extra),
         env=environment(machine, **extra),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -70,13 +79,17 @@ def gone(*pids):
 
 def each_task(spark, function, tasks=4):
     """The value of `function()` in each task of an RDD stage."""
-    return spark.sparkContext.parallelize([], tasks).mapPartitions(lambda _: [function()]).collect()
+    return (
+        spark.sparkContext.parallelize([], tasks)
+        .mapPartitions(lambda rows: [*rows, function()])
+        .collect()
+    )
 
 
 def each_rank(spark, function, tasks=4):
     """As `each_task`, with all tasks at once, so that each GPU gets one."""
     ranks = spark.sparkContext.parallelize([], tasks).barrier()
-    return ranks.mapPartitions(lambda _: [function()]).collect()
+    return ranks.mapPartitions(lambda rows: [*rows, function()]).collect()
 
 
 def executor_folder(spark):
@@ -107,3 +120,8 @@ def workers_inherit(spark, **variables):
 def real_cluster(**options):
     """Spark on this host's first real GPU."""
     return embedded_cluster([str(read_inventory().cards[0].index)], **options)
+
+
+def example(name):
+    """An example's functions, defined as in a script, so that Spark sends them by value."""
+    return types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / f"{name}.py")))

@@ -52,8 +52,10 @@ def by_shuffle(
 ) -> Delivery:
     """Rows with one value of `together` stay on one rank. `check` may refuse a batch early."""
     schema = to_arrow_schema(frame.schema)
-    if together is not None:
+    if routed := together is not None:
         frame = frame.withColumn(_ROUTE, F.pmod(F.xxhash64(together), F.lit(workers)))
+    names = frame.columns
+    frame = frame.toDF(*(f"c{n}" for n in range(len(names))))  # mapInArrow trips over dots
     keys = shuffle_keys(workers)
 
     def pack(batches: Batches) -> Batches:
@@ -61,10 +63,10 @@ def by_shuffle(
         positions = itertools.count(partition << 32)
         turn = partition
         for table in regroup_within(batches, 1 << 30, BLOCK_BYTES * min(workers, 16)):
-            (batch,) = table.combine_chunks().to_batches()
+            (batch,) = table.rename_columns(names).combine_chunks().to_batches()
             if check:
                 check(batch)
-            if together is not None:
+            if routed:
                 shares = _by_route(batch, workers)
             elif balance:
                 shares = _evenly(batch, workers, turn)

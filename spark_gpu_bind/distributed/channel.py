@@ -69,7 +69,17 @@ class Server:
         self.endpoint = Endpoint(host, self._listener.getsockname()[1], secrets.token_bytes(32))
         self.inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._open = {self._listener}
+        self._ranks: dict[int, socket.socket] = {}
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def send(self, rank: int, message: Message) -> None:
+        connection, unsent = self._ranks[rank], encode(message)
+
+        def deliver() -> None:
+            with contextlib.suppress(OSError):
+                connection.sendall(unsent)
+
+        threading.Thread(target=deliver, daemon=True).start()  # a frozen rank does not read
 
     def close(self) -> None:
         """Ranks that are still running take this as the order to stop."""
@@ -93,6 +103,7 @@ class Server:
                 while line := stream.readline(MAX_MESSAGE_BYTES):
                     message = _decode(line)
                     if (rank := message.get("rank", rank)) is not None:
+                        self._ranks[rank] = connection
                         self.inbox.put((rank, message))
         self._open.discard(connection)
         if rank is not None:

@@ -1,7 +1,6 @@
 """What a rank's function is given."""
 
 import contextlib
-import json
 import math
 import sys
 import time
@@ -9,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from pyspark import BarrierTaskContext
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import Device
@@ -24,12 +22,6 @@ from spark_gpu_bind.errors import DataError, did_you_mean
 _PROGRESS_SECONDS = 0.1
 # A collective outwaits the driver's own timeout, which can name the rank that is late.
 _COLLECTIVE_MARGIN_SECONDS = 10
-
-
-def all_gather(value: Any, world_size: int) -> list[Any]:
-    text = json.dumps(value)
-    texts = BarrierTaskContext.get().allGather(text) if world_size > 1 else [text]
-    return [json.loads(text) for text in texts]
 
 
 class RankContext:
@@ -101,8 +93,8 @@ class RankContext:
         self.on_success.callback(torch_group.stop, group)
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, in rank order. For small values: it goes through Spark."""
-        return all_gather(value, self.world_size)
+        """Every rank's JSON value, in rank order. For small values: it goes through the driver."""
+        return self.reporter.all_gather(value, self.world_size)
 
     def log(self, *words: object) -> None:
         """Print on the driver. `print` does the same."""

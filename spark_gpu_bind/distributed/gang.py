@@ -25,6 +25,7 @@ from spark_gpu_bind.distributed.options import (
     GangOptions,
 )
 from spark_gpu_bind.distributed.rank import RESULTS, Rank
+from spark_gpu_bind.distributed.rendezvous import Rendezvous
 from spark_gpu_bind.driver.jobs import (
     BackgroundJob,
     active_session,
@@ -98,12 +99,12 @@ def launch(
         job = BackgroundJob(spark, _barrier_stage(rows.tickets, rank, profile).collect)
         running.callback(job.cancel)
         running.callback(server.close)  # first, so that ranks stop before Spark gets to them
-        results = _supervise(job, server, monitor)
+        results = _supervise(job, server, monitor, Rendezvous(server, options.workers))
     if monitor.joined < options.workers:
         warnings.warn(
             f"Some ranks could not reach the driver at {server.endpoint.host}, port "
             f"{server.endpoint.port}, so their output was not shown. Pass "
-            "network=Network(host=..., ports=...) with an address and ports that executors can reach.",
+            "network=Network(host=..., ports=...) with what executors can reach.",
             stacklevel=3,
         )
     return [pickle.loads(result) for _, result in sorted(results, key=lambda row: row[0])]
@@ -121,13 +122,18 @@ def _barrier_stage(tickets: DataFrame, rank: Rank, profile: ResourceProfile | No
     return stage(run_rank, RESULTS, barrier=True).rdd.withResources(profile)
 
 
-def _supervise(job: BackgroundJob[list[Any]], server: Server, monitor: Monitor) -> list[Any]:
+def _supervise(
+    job: BackgroundJob[list[Any]], server: Server, monitor: Monitor, rendezvous: Rendezvous
+) -> list[Any]:
     ended = None
     while True:
         with contextlib.suppress(queue.Empty):
-            monitor.receive(*server.inbox.get(timeout=0.02))
-            for _ in range(server.inbox.qsize()):
-                monitor.receive(*server.inbox.get_nowait())
+            for _ in range(server.inbox.qsize() or 1):
+                rank, message = server.inbox.get(timeout=0.02)
+                monitor.receive(rank, message)
+                if message["kind"] == "gather":
+                    rendezvous.offer(rank, message["value"])
+        rendezvous.answer_if_ready(monitor.joined)
         if failure := monitor.earliest_failure(settled_only=True):
             raise failure
         if job.wait(0):

@@ -19,7 +19,8 @@ _PEER_LOST = re.compile(
     r"connection (reset|closed)|broken pipe|nccl|gloo|/collective/|socket|barrier", re.IGNORECASE
 )
 _WAITING_FOR_PEERS = re.compile(
-    r"torch/(distributed|autograd|nn/parallel)|xgboost/|taskcontext\.py|torch_group\.py"
+    r"torch/(distributed|autograd|nn/parallel)|xgboost/"
+    r"|taskcontext\.py|in all_gather|torch_group\.py"
 )
 
 

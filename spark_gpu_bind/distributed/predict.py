@@ -58,7 +58,7 @@ def predict_udf(
         cluster = Cluster(active_session())
         if on_gpu:
             cluster.require_task_gpus()
-        data_type = F.udf(returnType=returns)(str).returnType
+        data_type = F.udf(str, returns, useArrow=False).returnType
         labels = [c if isinstance(c, str) else f"number {n + 1}" for n, c in enumerate(columns)]
         scorer = _Scorer(
             load, key, to_arrow_type(data_type), format, batch_size, labels,

@@ -21,7 +21,7 @@ from spark_gpu_bind.data.store import RowStore, default_budget
 from spark_gpu_bind.devices.gpu import on_wsl
 from spark_gpu_bind.distributed import network, placement
 from spark_gpu_bind.distributed.channel import Endpoint
-from spark_gpu_bind.distributed.context import RankContext, all_gather
+from spark_gpu_bind.distributed.context import RankContext
 from spark_gpu_bind.distributed.options import GangOptions
 from spark_gpu_bind.distributed.placement import Peer
 from spark_gpu_bind.distributed.reporter import Reporter, format_frames
@@ -77,7 +77,7 @@ class Rank:
 
     def _perform(self, rank: int, device: Device, store: RowStore, reporter: Reporter) -> bytes:
         own = asdict(self._describe(rank, device, store))
-        peers = [Peer(**facts) for facts in all_gather(own, self.options.workers)]
+        peers = [Peer(**facts) for facts in reporter.all_gather(own, self.options.workers)]
         if not self.options.share_gpus:
             placement.require_distinct_gpus(peers)
         context = RankContext(rank, peers, device, store, reporter, self.options.timeout)

@@ -2,7 +2,9 @@
 
 import contextlib
 import faulthandler
+import json
 import os
+import queue
 import select
 import socket
 import sys
@@ -11,6 +13,8 @@ import time
 import traceback
 from collections.abc import Iterator
 from typing import Any, TextIO
+
+from pyspark import BarrierTaskContext
 
 from spark_gpu_bind.distributed import channel
 
@@ -45,6 +49,7 @@ class Reporter:
         self._timeout = timeout
         self._sending = threading.RLock()
         self._stopping = threading.Event()
+        self._answers: queue.SimpleQueue[channel.Message] = queue.SimpleQueue()
         self._last_activity = time.monotonic()
         self._watched_thread = threading.get_ident()
         self.send("hello", rank=rank, host=socket.gethostname(), pid=self.pid)
@@ -59,6 +64,16 @@ class Reporter:
         if self._connection:
             with self._sending, contextlib.suppress(OSError):
                 self._connection.sendall(channel.encode({"kind": kind, **facts}))
+
+    def all_gather(self, value: Any, world_size: int) -> list[Any]:
+        text = json.dumps(value)
+        if world_size == 1:
+            return [json.loads(text)]
+        if self._connection:
+            self.send("gather", value=value)
+            if (values := self._answers.get()["values"]) is not None:
+                return list(values)
+        return [json.loads(each) for each in BarrierTaskContext.get().allGather(text)]
 
     def log(self, line: str) -> None:
         self.send("log", text=line[:MAX_LINE_CHARACTERS])
@@ -114,7 +129,13 @@ class Reporter:
             return self._stopping.wait(HEARTBEAT_SECONDS)
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
-        return bool(poller.poll(HEARTBEAT_SECONDS * 1000))
+        if not poller.poll(HEARTBEAT_SECONDS * 1000):
+            return False
+        # The driver speaks only to answer, so no read takes more than one line.
+        with contextlib.suppress(OSError, ValueError), self._connection.makefile("rb") as stream:
+            self._answers.put(json.loads(stream.readline()))
+            return False
+        return True
 
 
 def format_frames(stack: traceback.StackSummary) -> str:

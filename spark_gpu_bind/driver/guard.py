@@ -7,7 +7,6 @@ from typing import Any
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding import mask_lock
 from spark_gpu_bind.binding.mask_rule import MaskRule
-from spark_gpu_bind.binding.select import reveal_inherited_gpus
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, hiding_variables, inherited_mask
@@ -45,12 +44,6 @@ def guard_driver() -> None:
     os.environ.update(hiding_variables())
     mask_lock.lock(DRIVER_RULE)
     _keep_gpus_for_local_executors()
-
-
-def release_driver() -> None:
-    if is_guarded():
-        reveal_inherited_gpus()
-        del os.environ[HIDDEN_MASK]
 
 
 @functools.cache

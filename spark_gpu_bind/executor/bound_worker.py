@@ -57,6 +57,7 @@ class BoundWorker:
         self._listener = pool.listen(entry)
         self._exclusive = grant.exclusive
         self._bound = Assignment(())
+        self._task_started = False
         self._failure: Exception | None = None
         self._spark_main: Callable[[Any, Any], None]
         self._current: tuple[handoff.Handoff, socket.socket, socket.socket]
@@ -118,7 +119,7 @@ class BoundWorker:
             spark.setblocking(True)  # whatever default timeout an earlier task has set
             self._current = task, front, spark
             if self._failure:
-                self._finish(succeeded=False)
+                self._finish(succeeded=False, healthy=False)
                 spark.sendall(handoff.refusal(self._failure))
             else:
                 stock_worker(spark, True)
@@ -126,29 +127,35 @@ class BoundWorker:
     def _main(self, _unread_only: IO[bytes], output: IO[bytes]) -> None:
         task, _, spark = self._current
         size = int(os.environ.get("SPARK_BUFFER_SIZE", io.DEFAULT_BUFFER_SIZE * 8))
-        succeeded = False
+        succeeded = healthy = self._task_started = False
         try:
             broadcasts.adopt(task.broadcasts)
             task_start.at_next_task_start(self._start_task)
             source = io.BufferedReader(Replay(task.replay, spark), size)
             self._spark_main(source, ExplainingWriter(output) if self._exclusive else output)
-            succeeded = True
+            succeeded = healthy = True
+        except SystemExit:
+            # Spark also drops the connection of a task that merely left input unread. Its worker
+            # clears the context only on success, and then ours can stay warm.
+            healthy = self._task_started and pyspark.TaskContext.get() is None
+            raise
         except GpuBindError as error:
             output.write(handoff.refusal(error))
         finally:
             # Before Spark's last flush frees the slot, so that the next task finds this worker.
-            self._finish(succeeded)
+            self._finish(succeeded, healthy)
 
     def _start_task(self, context: pyspark.TaskContext) -> None:
+        self._task_started = True
         task_start.show_addresses(context, self._settings.resource, self._bound)
         had_a_choice = len(self._bound.devices) > 1 or self._bound.mode == "select"
         if had_a_choice and libcuda.current_ordinal() not in (None, self._bound.device.ordinal):
             libcuda.make_current(self._bound.device.ordinal)
 
-    def _finish(self, succeeded: bool) -> None:
+    def _finish(self, succeeded: bool, healthy: bool) -> None:
         task, front, _ = self._current
         reusable = (
-            succeeded
+            healthy
             and bool(os.environ.get("SPARK_REUSE_WORKER"))
             and not mask_lock.was_narrowed()
             # An idle context would lock out the programs that share the leases.
@@ -159,4 +166,6 @@ class BoundWorker:
         moved = self._pool.move(self._entry, IDLE if reusable else LEAVING)
         self._entry = moved or self._entry._replace(state=LEAVING)
         with contextlib.suppress(ConnectionError):
-            front.sendall(handoff.FINISHED if succeeded else handoff.FAILED)
+            front.sendall(
+                handoff.FINISHED if succeeded else handoff.CUT_SHORT if healthy else handoff.FAILED
+            )

@@ -29,6 +29,7 @@ from spark_gpu_bind.settings import Settings
 StockWorker = Callable[[socket.socket, bool], int]
 ABANDONED_GRACE_SECONDS = 2.0  # for `finally` blocks, after Spark hangs up as LIMIT does
 _HANDOFF_ATTEMPTS = 5
+FRONT_NAME, WORKER_NAME = "python-front", "python-worker"  # as top and ps show them
 
 
 def authenticate(spark: socket.socket) -> bool:
@@ -55,6 +56,7 @@ class Front:
     ) -> None:
         self._spark, self._settings, self._stock_worker = spark, settings, stock_worker
         self._daemon = str(daemon)
+        processes.rename(FRONT_NAME)
         self._version = spark_version()
         self._folder = executor_folder()
         self._pool = Pool(self._folder)
@@ -112,7 +114,7 @@ class Front:
             uuids = [gpu.uuid for gpu in grant.gpus]
             place = (header.stage, header.partition, header.task, int(entry.pid))
             times = (round(start, 4), round(time.time(), 4))
-            succeeded = outcome == handoff.FINISHED
+            succeeded = outcome in (handoff.FINISHED, handoff.CUT_SHORT)
             timeline.append(self._folder, timeline.TaskRecord(*place, uuids, *times, succeeded))
         if not outcome:
             self._die_like(entry)
@@ -160,6 +162,7 @@ class Front:
                         os.close(descriptor)
                     for resource in (self._spark, self._broadcasts, grant):
                         resource.close()
+                    processes.rename(WORKER_NAME)
                     born = str(processes.start_time(os.getpid()))
                     entry = Entry(gpu_set, self._daemon, str(os.getpid()), born, task)
                     worker = BoundWorker(self._pool, entry, grant, self._settings)

@@ -7,7 +7,7 @@ import traceback
 from dataclasses import dataclass
 
 STARTED = b"s"  # until the front reads this, the task is untouched and may go to another worker
-FINISHED, FAILED = b"0", b"1"
+FINISHED, FAILED, CUT_SHORT = b"0", b"1", b"2"  # exit codes; the last left input unread
 PYTHON_EXCEPTION_THROWN = struct.pack("!i", -2)
 _SIZES = struct.Struct("!II")
 

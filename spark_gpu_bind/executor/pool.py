@@ -41,7 +41,11 @@ class Pool:
     def __init__(self, folder: ExecutorFolder) -> None:
         self._folder = folder
         # A socket's path holds only 107 bytes, which Spark's local folders often exceed.
-        self._path = f"/proc/self/fd/{os.open(folder.path / 'workers', os.O_DIRECTORY)}"
+        self._descriptor = os.open(folder.path / "workers", os.O_DIRECTORY)
+        self._path = f"/proc/self/fd/{self._descriptor}"
+
+    def close(self) -> None:
+        os.close(self._descriptor)
 
     def gpu_set(self, gpus: Sequence[Gpu]) -> str:
         return f"{sum(1 << self._folder.inventory.gpus.index(gpu) for gpu in gpus):x}"

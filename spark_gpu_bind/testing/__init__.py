@@ -1,8 +1,13 @@
 """Test multi-GPU jobs without GPUs: real Spark over a simulated CUDA driver."""
 
-from spark_gpu_bind.testing.cluster import SimulatedCluster, embedded_cluster, simulated_cluster
-from spark_gpu_bind.testing.machine import LedgerEntry, SimulatedMachine
-from spark_gpu_bind.testing.touch import touch_gpu, touch_gpu_in_native_thread
+from typing import TYPE_CHECKING
+
+from spark_gpu_bind.facade import lazy_attributes
+
+if TYPE_CHECKING:
+    from spark_gpu_bind.testing.cluster import SimulatedCluster, embedded_cluster, simulated_cluster
+    from spark_gpu_bind.testing.machine import LedgerEntry, SimulatedMachine
+    from spark_gpu_bind.testing.touch import touch_gpu, touch_gpu_in_native_thread
 
 __all__ = [
     "LedgerEntry",
@@ -13,3 +18,12 @@ __all__ = [
     "touch_gpu",
     "touch_gpu_in_native_thread",
 ]
+
+__getattr__, __dir__ = lazy_attributes(
+    globals(),
+    {
+        "cluster": ("SimulatedCluster", "embedded_cluster", "simulated_cluster"),
+        "machine": ("LedgerEntry", "SimulatedMachine"),
+        "touch": ("touch_gpu", "touch_gpu_in_native_thread"),
+    },
+)

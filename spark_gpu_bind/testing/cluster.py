@@ -53,6 +53,14 @@ def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
             guard_driver()
 
 
+@contextlib.contextmanager
+def simulating(machine: SimulatedMachine, mask: str | None = None) -> Iterator[None]:
+    """This process and those that it starts see the machine's GPUs."""
+    with _environment({**machine.environment(), MASK: mask, HIDDEN_MASK: None}):
+        machine.load_here()
+        yield
+
+
 def scratch_spark_home(folder: Path) -> Path:
     """Spark's workers write into their home, which may be read-only or shared."""
     real = Path(os.environ.get("SPARK_HOME") or Path(pyspark.__file__).parent)
@@ -160,7 +168,5 @@ def simulated_cluster(
         machine = machine or SimulatedMachine(folder, gpus, exclusive=exclusive)
         if addresses is None:
             addresses = [str(index) for index in range(len(machine.uuids))]
-        with _environment({**machine.environment(), MASK: mask, HIDDEN_MASK: None}):
-            machine.load_here()
-            with embedded_cluster(addresses, **options) as spark:
-                yield SimulatedCluster(spark, machine)
+        with simulating(machine, mask), embedded_cluster(addresses, **options) as spark:
+            yield SimulatedCluster(spark, machine)

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import each_task, eventually, gone
+from harness import each_task, eventually, example, gone
 from pyspark.ml.linalg import Vectors
 
 import spark_gpu_bind as sgb
@@ -79,10 +79,12 @@ def test_batches_cover_every_row_in_equal_steps_on_skewed_partitions(spark):
             [batch["id"].tolist() for batch in ctx.batches(64, "numpy", shuffle=True)]
             for _ in range(2)
         ]
-        shapes = {batch["PAIR"].shape[1:] for batch in ctx.batches(64, "NumPy", columns=["PAIR"])}
+        shapes = {
+            batch["A.PAIR"].shape[1:] for batch in ctx.batches(64, "NumPy", columns=["A.PAIR"])
+        }
         return epochs, shapes, ctx.store.spilled_bytes
 
-    table = spark.range(0, 900, 1, 3).where("id < 310").selectExpr("id", "array(id, 1d) pair")
+    table = spark.range(0, 900, 1, 3).where("id < 310").selectExpr("id", "array(id, 1d) `a.pair`")
     results = sgb.run(consume, table, 3, device="cpu", balance=False, memory_budget=1000)
     for epoch in range(2):
         steps = [epochs[epoch] for epochs, _, _ in results]
@@ -229,7 +231,7 @@ def test_fixed_ports_and_an_ipv6_driver_are_honoured(spark, capsys):
 def test_an_unreachable_driver_costs_the_logs_but_not_results_or_errors(spark):
     network = sgb.Network(host="127.0.0.2", bind_host="127.0.0.1")
     with pytest.warns(UserWarning, match="could not reach the driver at 127.0.0.2"):
-        assert sgb.run(lambda ctx: 7, network=network) == [7]
+        assert sgb.run(lambda ctx: ctx.all_gather(7), workers=2, network=network) == [[7, 7]] * 2
     with pytest.raises(RankError, match=r"^Rank 0 on .* raised ZeroDivisionError"):
         sgb.run(lambda ctx: 1 / 0, network=network)
 
@@ -297,3 +299,35 @@ class TestPredictUdf:
         score = sgb.predict_udf(load, "long", device="cpu")
         with pytest.raises(Exception, match=f"{error.__name__}: .*{message}"):
             spark.range(0, 5, 1, 1).select(score("id")).collect()
+
+
+class TestExamples:
+    def test_ddp_training(self, spark):
+        first, second = example("ddp_training").main(spark, device="cpu")
+        assert first == second == pytest.approx([3, -1], abs=0.01)
+
+    def test_embeddings(self, spark):
+        first, same_words, other = np.array(example("embeddings").main(spark, device="cpu"))
+        assert first @ same_words == pytest.approx(1) and first @ other < 0.9
+
+    def test_cupy_threads(self, spark):
+        def on_own_gpu(_):  # the simulator cannot compute; the hardware tests run the CuPy
+            return touch_gpu() == sgb.assignment().device.uuid
+
+        assert example("cupy_threads").main(spark, on_own_gpu) == [True] * 32
+
+    def test_xgboost_by_hand(self, spark):
+        first, second = example("xgboost_by_hand").main(spark, device="cpu")
+        assert first == second < 0.02
+
+
+def test_the_audit_of_a_healthy_cluster_is_clean_and_draws_its_tasks(cluster, tmp_path):
+    workers = set(each_task(cluster.spark, lambda: touch_gpu() and os.getpid(), 8))
+    report = sgb.audit(cluster.spark, check=True)
+    (executor,) = report.executors
+    assert executor.hook and not report.unknowns
+    holders = {holder.pid: (gpu, holder) for gpu in executor.gpus for holder in gpu.holders}
+    assert all(holders[pid][1].assigned == [holders[pid][0].uuid] for pid in workers)
+    assert "520 MiB" in str(report) and json.dumps(report.to_dict())
+    report.save_html(tmp_path / "audit.html")
+    assert f"pid {min(workers)}" in (tmp_path / "audit.html").read_text()

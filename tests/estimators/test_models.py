@@ -152,7 +152,7 @@ def test_a_scikit_learn_model_with_categories_is_adopted(engine, table):
 def test_an_xgboost_spark_model_is_adopted(engine, table):
     from xgboost.spark import SparkXGBClassifier
 
-    numbers = table.selectExpr("age", "ascii(plan) plan", "int(label = 'yes') label")
+    numbers = table.repartition(2).selectExpr("age", "ascii(plan) plan", "int(label = 'yes') label")
     vectors = VectorAssembler(inputCols=["age", "plan"], outputCol="vector").transform(numbers)
     theirs = SparkXGBClassifier(features_col="vector", n_estimators=5, verbose=False).fit(vectors)
     ours = XGBModel.from_booster(theirs, device=engine.device)

@@ -178,7 +178,7 @@ def test_only_a_bare_scan_is_read_directly(engine, parquet_folder):
         table.withColumn("label", F.col("label") + 1),
         table.select(F.col("`a.x`").alias("label")),
         table.union(table),
-        read.schema("LABEL double").parquet(path).toDF("label"),
+        read.schema("LABEL double").parquet(f"{path}/part=0").toDF("label"),
         read.parquet(f"{path}/part=0", f"{path}/part=0"),
         engine.spark.read.option("ignoreCorruptFiles", "true").parquet(path),
     ):

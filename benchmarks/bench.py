@@ -1,0 +1,105 @@
+"""The benchmark's cluster, stopwatch and report."""
+
+import contextlib
+import math
+import statistics
+import threading
+import time
+from pathlib import Path
+
+from spark_gpu_bind.devices.inventory import read_inventory
+from spark_gpu_bind.testing import embedded_cluster, faults, simulated_cluster
+
+ARROW_BATCH = "spark.sql.execution.arrow.maxRecordsPerBatch"
+
+
+class Bench(contextlib.ExitStack):
+    def __init__(self, options, folder):
+        super().__init__()
+        self.options, self.folder, self.on_gpu = options, folder, options.device == "cuda"
+        self.medians, self.answers, self.ratios = {}, {}, []
+        self._spark = None
+
+    @contextlib.contextmanager
+    def cluster(self, slots, conf=None, **options):
+        """All slots share one GPU. The JVMs run with Spark's default flags."""
+        defaults = dict.fromkeys(
+            ["spark.driver.extraJavaOptions", "spark.executor.extraJavaOptions"]
+        )
+        options |= {"cores": slots, "task_gpus": 1 / slots, "conf": defaults | (conf or {})}
+        if self.on_gpu:
+            card = read_inventory().cards[0]
+            with embedded_cluster([str(card.index)], memory_mb=2500 * slots, **options) as spark:
+                yield spark
+        else:
+            with simulated_cluster(1, memory_mb=2048, **options) as simulated:
+                yield simulated.spark
+
+    @property
+    def spark(self):
+        """One session for us and the peers, which also get the hook's warm workers."""
+        self._spark = self._spark or self.enter_context(self.cluster(self.options.slots))
+        return self._spark
+
+    def stop_spark(self):
+        self.close()
+        self._spark = None
+
+    @contextlib.contextmanager
+    def arrow_batches(self, rows):
+        self.spark.conf.set(ARROW_BATCH, rows)
+        yield
+        self.spark.conf.unset(ARROW_BATCH)
+
+    def time(self, name, action, slow=False):
+        if self.options.skip and self.options.skip in name:
+            return None
+        seconds = []
+        for _ in range(1 + (self.options.slow_repeats if slow else self.options.repeats)):
+            start = time.perf_counter()
+            self.answers[name] = action()
+            seconds.append(time.perf_counter() - start)
+        self.medians[name] = statistics.median(seconds[1:] or seconds)
+        print(
+            f"{name:62} cold {seconds[0]:6.2f} s   median {self.medians[name]:6.2f} s", flush=True
+        )
+        return self.answers[name]
+
+    def agree(self, values, tolerance):
+        values = {name: value for name, value in values.items() if value is not None}
+        if not all(
+            math.isclose(v, min(values.values()), rel_tol=tolerance) for v in values.values()
+        ):
+            raise SystemExit(f"The results differ: {values}")
+
+    def compare(self, ours, *peers):
+        """Against the fastest of `peers`."""
+        timed = [name for name in peers if name in self.medians]
+        if timed and ours in self.medians:
+            best = min(timed, key=self.medians.get)
+            self.ratios.append(
+                f"{self.medians[best] / self.medians[ours]:6.2f}x  {ours}  vs  {best}"
+            )
+
+    def print_ratios(self):
+        print("\nSpeed-ups (above 1 is faster):", *self.ratios, sep="\n")
+
+
+def peak_worker_mib(action):
+    """The most resident memory that any one worker has while `action` runs."""
+    peak, done = [0], threading.Event()
+
+    def sample():
+        while not done.wait(0.1):
+            for pid in (pid for pid, role in faults.own_processes().items() if role == "worker"):
+                with contextlib.suppress(OSError):
+                    peak.append(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) >> 8)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        action()
+    finally:
+        done.set()
+        sampler.join()
+    return max(peak)

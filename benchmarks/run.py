@@ -1,0 +1,47 @@
+"""Time spark_gpu_bind, its peers and Spark's floor side by side, and check that they agree.
+
+python benchmarks/run.py                                  # the published workload, on one GPU
+python benchmarks/run.py --device cpu --rows 40000 --trees 5 --slots 2 predict fit
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import boosting
+import tasks
+import tensors
+from bench import Bench
+
+SECTIONS = {
+    "fit": boosting.fit,
+    "predict": boosting.predict,
+    "scaling": boosting.scaling,
+    "wide": boosting.wide,
+    "tensors": tensors.predict,
+    "tasks": tasks.overhead,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--rows", type=int, default=16_000_000)
+    parser.add_argument("--trees", type=int, default=500)
+    parser.add_argument("--slots", type=int, default=16)
+    parser.add_argument("--repeats", type=int, default=3, help="warm runs, after one cold run")
+    parser.add_argument("--slow-repeats", type=int, default=2, help="the same for the slowest")
+    parser.add_argument("--skip", default="", help="leave out runs whose name has this text")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"unknown sections {sorted(unknown)}; choose from {', '.join(SECTIONS)}")
+    with tempfile.TemporaryDirectory() as folder, Bench(options, Path(folder)) as bench:
+        for name, section in SECTIONS.items():
+            if name in (options.sections or SECTIONS):
+                section(bench)
+        bench.print_ratios()
+
+
+if __name__ == "__main__":
+    main()

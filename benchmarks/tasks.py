@@ -1,0 +1,33 @@
+"""What the hook costs a trivial task, and what it saves a short GPU task."""
+
+SLOTS, TRIVIAL_TASKS, GPU_TASKS = 4, 1000, 40
+
+
+def overhead(bench):
+    on_gpu = bench.on_gpu
+
+    def short_gpu_task(number):
+        if on_gpu:
+            import cupy
+
+            cupy.zeros(8).sum().get()
+        return number
+
+    bench.stop_spark()
+    setups = {
+        "hook": {"hook": True},
+        "stock Spark": {"hook": False},
+        "worker.reuse=false": {"hook": False, "conf": {"spark.python.worker.reuse": False}},
+    }
+    for name, options in setups.items():
+        with bench.cluster(SLOTS, **options) as spark:
+            numbers = spark.sparkContext.range
+            if "conf" not in options:
+                bench.time(
+                    f"trivial tasks: {name}", numbers(TRIVIAL_TASKS, numSlices=TRIVIAL_TASKS).sum
+                )
+            short = numbers(GPU_TASKS, numSlices=GPU_TASKS).map(short_gpu_task)
+            bench.time(f"40 CuPy tasks: {name}", short.sum, slow="conf" in options)
+    bench.agree({name: bench.answers.get(f"40 CuPy tasks: {name}") for name in setups}, 0)
+    bench.compare("trivial tasks: hook", "trivial tasks: stock Spark")
+    bench.compare("40 CuPy tasks: hook", "40 CuPy tasks: worker.reuse=false")

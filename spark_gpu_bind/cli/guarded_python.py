@@ -1,0 +1,24 @@
+"""spark-gpu-bind-python: this environment's Python with no GPU, for spark.pyspark.driver.python."""
+
+import os
+import sys
+
+from spark_gpu_bind import settings
+from spark_gpu_bind.binding.mask_lock import startup_variables
+from spark_gpu_bind.cli.launch import become
+from spark_gpu_bind.devices.masks import hiding_variables
+from spark_gpu_bind.driver.guard import DRIVER_RULE
+from spark_gpu_bind.errors import SettingError
+
+
+def main() -> int:
+    try:
+        guard = settings.load().driver_guard
+    except SettingError as error:
+        raise SystemExit(f"spark-gpu-bind-python: {error}") from None
+    if guard:
+        os.environ.update(hiding_variables() | startup_variables(DRIVER_RULE, os.environ))
+    # Given as spark.pyspark.python, this command would hide the executors' GPUs too.
+    if os.path.basename(os.environ.get("PYSPARK_PYTHON", "")) == os.path.basename(sys.argv[0]):
+        os.environ["PYSPARK_PYTHON"] = sys.executable
+    return become([sys.executable, *sys.argv[1:]])

@@ -1,0 +1,64 @@
+"""Find a test cluster's own processes, measure them, and kill them at random."""
+
+import contextlib
+import os
+import random
+import signal
+from collections import Counter
+from pathlib import Path
+
+from pyspark.sql import SparkSession
+
+from spark_gpu_bind import processes
+from spark_gpu_bind.driver.guard import HOOK
+from spark_gpu_bind.executor.front import FRONT_NAME, WORKER_NAME
+
+
+def own_processes() -> dict[int, str]:
+    """This process's descendants, each as executor, daemon, front, worker or other."""
+    found = {}
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        lineage = list(processes.lineage(pid))
+        if os.getpid() in lineage[1:]:
+            found[pid] = _role(pid, lineage[1])
+    return found
+
+
+def _role(pid: int, parent: int) -> str:
+    words = processes.command_line(pid)
+    if "--executor-id" in words:
+        return "executor"
+    if HOOK not in words:
+        return "other"
+    if HOOK not in processes.command_line(parent):
+        return "daemon"
+    with contextlib.suppress(OSError):
+        name = Path(f"/proc/{pid}/comm").read_text().strip()
+        return {FRONT_NAME: "front", WORKER_NAME: "worker"}.get(name, "other")
+    return "other"
+
+
+def footprint() -> dict[str, int]:
+    """For each role of the hook, the most descriptors and private memory that one process has."""
+    most: Counter[str] = Counter()
+    for pid, role in own_processes().items():
+        if role in ("daemon", "front", "worker"):
+            with contextlib.suppress(OSError):
+                resident, shared = map(int, Path(f"/proc/{pid}/statm").read_text().split()[1:3])
+                memory = (resident - shared) * os.sysconf("SC_PAGE_SIZE") >> 20
+                descriptors = len(os.listdir(f"/proc/{pid}/fd"))
+                most |= Counter({f"{role}_mib": memory, f"{role}_descriptors": descriptors})
+                most[f"{role}s"] += 1
+    return dict(sorted(most.items()))
+
+
+def inject(kind: str, spark: SparkSession, chance: random.Random) -> bool:
+    """Cancel the running jobs, or kill one process of that role. False if there is none."""
+    if kind == "cancel":
+        spark.sparkContext.cancelAllJobs()
+        return True
+    victims = sorted(pid for pid, role in own_processes().items() if role == kind)
+    with contextlib.suppress(ProcessLookupError, IndexError):
+        os.kill(chance.choice(victims), signal.SIGKILL)
+        return True
+    return False
