@@ -88,7 +88,7 @@ def batch_udf_peer(bench, model, width, batch):
 
         booster = xgboost.Booster(model_file=bytearray(saved.value))
         if not on_gpu:
-            return booster.inplace_predict
+            return lambda rows: booster.inplace_predict(rows)
         import cupy
 
         booster.set_param({"device": "cuda"})

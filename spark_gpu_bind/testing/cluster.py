@@ -18,6 +18,7 @@ from spark_gpu_bind.binding import mask_lock
 from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
 from spark_gpu_bind.driver.configure import configure, is_in_process
 from spark_gpu_bind.driver.guard import guard_driver, is_guarded
+from spark_gpu_bind.driver.jobs import without_java_trace
 from spark_gpu_bind.errors import GpuBindError
 from spark_gpu_bind.executor import driver_internals
 from spark_gpu_bind.testing.machine import SimulatedMachine
@@ -146,7 +147,12 @@ def embedded_cluster(
                 guard_driver()
             spark = (configure(builder, guard=False) if hook else builder).getOrCreate()
             running.callback(spark.stop)
-            yield spark
+            try:
+                yield spark
+            except Exception as error:
+                if type(error).__module__.startswith(("py4j", "pyspark")):
+                    error.add_note(without_java_trace(error))  # its text lives in the JVM
+                raise
 
 
 @contextlib.contextmanager

@@ -168,8 +168,8 @@ def test_reading_parquet_directly_gives_the_rows_that_spark_gives(engine, parque
 
 
 def test_only_a_bare_scan_is_read_directly(engine, parquet_folder):
-    read, path, wanted = engine.spark.read, str(parquet_folder), {"x": "label"}
-    table = read.parquet(path)
+    spark, path, wanted = engine.spark, str(parquet_folder), {"x": "label"}
+    table = spark.read.parquet(path)
     assert plain_parquet(table.select("label", "id"), wanted)
     assert plain_parquet(table.withColumn("other", F.rand()), wanted)
     for changed in (
@@ -178,9 +178,9 @@ def test_only_a_bare_scan_is_read_directly(engine, parquet_folder):
         table.withColumn("label", F.col("label") + 1),
         table.select(F.col("`a.x`").alias("label")),
         table.union(table),
-        read.schema("LABEL double").parquet(f"{path}/part=0").toDF("label"),
-        read.parquet(f"{path}/part=0", f"{path}/part=0"),
-        engine.spark.read.option("ignoreCorruptFiles", "true").parquet(path),
+        spark.read.schema("LABEL double").parquet(f"{path}/part=0").toDF("label"),
+        spark.read.parquet(f"{path}/part=0", f"{path}/part=0"),
+        spark.read.option("ignoreCorruptFiles", "true").parquet(path),
     ):
         assert plain_parquet(changed, wanted) is None
     assert plain_parquet(table, {"x": "part"}) is None
