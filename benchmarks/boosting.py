@@ -1,12 +1,16 @@
 """XGBoost: fit and predict on float32 columns in Parquet."""
 
+import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xgboost
 from bench import peak_worker_mib
+from pyspark import cloudpickle
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import functions as F
 from pyspark.sql.types import FloatType
@@ -14,6 +18,7 @@ from pyspark.sql.types import FloatType
 from spark_gpu_bind.xgboost import XGBRegressor
 
 DEPTH = 8
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # executors cannot import this file
 
 
 def table(bench, rows, columns=64, files=None):
@@ -48,6 +53,16 @@ def total(scored):
     return scored.select(F.sum(F.abs("prediction"))).first()[0]
 
 
+class RoundsTimer(xgboost.callback.TrainingCallback):
+    def before_training(self, model):
+        self.start = time.perf_counter()
+        return model
+
+    def after_training(self, model):
+        print(f"boosting rounds alone: {time.perf_counter() - self.start:.2f} s")
+        return model
+
+
 def fit(bench, frame=None, title="fit", **values):
     from xgboost.spark import SparkXGBRegressor
 
@@ -57,7 +72,9 @@ def fit(bench, frame=None, title="fit", **values):
         f"{title}: ours, direct_read=False",
         f"{title}: xgboost.spark",
     )
-    bench.time(ours, lambda: estimator(bench, **values).fit(frame), slow=True)
+    bench.time(
+        ours, lambda: estimator(bench, callbacks=[RoundsTimer()], **values).fit(frame), slow=True
+    )
     bench.time(
         shuffled, lambda: estimator(bench, direct_read=False, **values).fit(frame), slow=True
     )
@@ -84,8 +101,6 @@ def batch_udf_peer(bench, model, width, batch):
     saved, on_gpu = bench.spark.sparkContext.broadcast(model.saved_booster), bench.on_gpu
 
     def make():
-        import xgboost
-
         booster = xgboost.Booster(model_file=bytearray(saved.value))
         if not on_gpu:
             return lambda rows: booster.inplace_predict(rows)

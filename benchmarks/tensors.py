@@ -55,6 +55,10 @@ def predict(bench):
     ours, peers = "images: predict_udf", []
     score = sgb.predict_udf(load, "float", shapes=[SHAPE], device=device)
     bench.time(ours, scored_by(score))
+    direct = "images: predict_udf.with_column"
+    bench.time(
+        direct, lambda: score.with_column(frame, "y", "image").select(F.sum(F.abs("y"))).first()[0]
+    )
     for batch in (16, 64):
         peers.append(f"images: predict_batch_udf, {batch} rows")
         peer = predict_batch_udf(
@@ -63,5 +67,6 @@ def predict(bench):
         with bench.arrow_batches(batch):
             bench.time(peers[-1], scored_by(peer))
     bench.spark.conf.unset("spark.sql.parquet.columnarReaderBatchSize")
-    bench.agree({name: bench.answers.get(name) for name in (ours, *peers)}, 1e-3)
+    bench.agree({name: bench.answers.get(name) for name in (ours, direct, *peers)}, 1e-3)
     bench.compare(ours, *peers)
+    bench.compare(direct, *peers)

@@ -49,7 +49,7 @@ def _digits() -> Any:
 
 
 def _show_placement(spark: SparkSession, resolver: Resolver, hook: bool) -> bool:
-    def place(_: Iterator[Any]) -> Iterator[tuple[str, str]]:
+    def place(_: object) -> Iterator[tuple[str, str]]:
         context: Any = TaskContext.get()
         address = assignment().device.address if hook else context.resources()["gpu"].addresses[0]
         try:

@@ -8,13 +8,15 @@ from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, DataType
 
-from spark_gpu_bind.data.columns import column
+from spark_gpu_bind.data.columns import Columns, column
 from spark_gpu_bind.executor import driver_internals
 
 MAX_FILES = 2000  # the driver reads each footer
+ROW_ADDRESS = ("_metadata.file_path", "_metadata.row_index")
 _PARQUET_FORMAT = "org.apache.spark.sql.execution.datasources.parquet.ParquetFileFormat"
 _SAME_IN_BOTH_READERS = {
     "boolean": pa.bool_(),
@@ -56,7 +58,10 @@ def local_path(uri: str) -> str | None:
 def has_columns(stored: pa.Schema, names: tuple[str, ...], wanted: pa.Schema) -> bool:
     folded = [name.lower() for name in stored.names]
     unique = len(set(folded)) == len(folded)
-    types = dict(zip(stored.names, stored.types, strict=True))
+    # Whether a list's elements may be null makes no difference to its values.
+    types = {
+        f.name: pa.list_(f.type.value_type) if pa.types.is_list(f.type) else f.type for f in stored
+    }
     return unique and all(types.get(n) == t for n, t in zip(names, wanted.types, strict=True))
 
 
@@ -85,6 +90,17 @@ def plain_parquet(frame: DataFrame, columns: Mapping[str, str]) -> ParquetSource
     if not all(files) or sum(f.size for f in files if f) != plan.relation().sizeInBytes():
         return None
     return ParquetSource(tuple(filter(None, files)), names, schema)
+
+
+def addressable_parquet(frame: DataFrame, columns: Mapping[str, str]) -> ParquetSource | None:
+    """As `plain_parquet`, where Spark can also give each row's ROW_ADDRESS."""
+    if "_metadata" in Columns(frame) or not (source := plain_parquet(frame, columns)):
+        return None
+    try:
+        frame.select(*ROW_ADDRESS)
+    except AnalysisException:  # a view hides where its rows came from
+        return None
+    return source
 
 
 def _arrow_type(data_type: DataType) -> pa.DataType | None:

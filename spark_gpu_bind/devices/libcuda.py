@@ -99,13 +99,6 @@ def compute_mode(ordinal: int) -> int:
     return _integer("cuDeviceGetAttribute", _COMPUTE_MODE_ATTRIBUTE, device)
 
 
-def has_context(ordinal: int) -> bool:
-    flags, active = ctypes.c_uint(), ctypes.c_int()
-    device = _integer("cuDeviceGet", ordinal)
-    call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(active))
-    return bool(active.value)
-
-
 def make_current(ordinal: int) -> None:
     """Put the calling thread on the device's primary context, which all libraries share."""
     if ordinal not in _retained:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DataType
@@ -16,7 +16,9 @@ from pyspark.sql.types import DataType
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.binding.cache import cached_on
-from spark_gpu_bind.data import arrays, formats
+from spark_gpu_bind.data import arrays, formats, parquet_reader
+from spark_gpu_bind.data.columns import Columns, column
+from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, ParquetSource, addressable_parquet
 from spark_gpu_bind.data.regroup import regroup_within
 from spark_gpu_bind.data.udf import on_compute_thread, overlapped, stream_udf
 from spark_gpu_bind.driver.jobs import active_session
@@ -37,7 +39,7 @@ def predict_udf(
     batch_size: int | None = None,
     shapes: Sequence[Sequence[int] | None] | None = None,
     device: str = "cuda",
-) -> Callable[..., Column]:
+) -> "PredictUdf":
     """`load(device)` returns a callable that takes one array for each column, all on that device.
 
     `shapes` gives a row's shape for each column, to read flat arrays as tensors.
@@ -50,44 +52,70 @@ def predict_udf(
         raise SettingError("format='cupy' needs a GPU. On the CPU, use 'numpy' or 'torch'.")
     if batch_size is not None:
         batch_size = settings.count("batch_size", batch_size)
-    key = ("predict_udf", uuid.uuid4().hex)
+    return PredictUdf(load, returns, format, batch_size, shapes, on_gpu, uuid.uuid4().hex)
 
-    def score(*columns: str | Column) -> Column:
-        if not columns or (shapes is not None and len(shapes) != len(columns)):
+
+@dataclass(frozen=True)
+class PredictUdf:
+    load: Callable[[Device], Callable[..., Any]]
+    returns: str | DataType
+    format: str
+    batch_size: int | None
+    shapes: Sequence[Sequence[int] | None] | None
+    on_gpu: bool
+    key: str
+
+    def __call__(self, *columns: str | Column) -> Column:
+        return self._column(active_session(), columns, None)
+
+    def with_column(
+        self, frame: DataFrame, name: str, *columns: str, direct_read: bool = True
+    ) -> DataFrame:
+        """`frame.withColumn(name, self(*columns))`, but tasks may read Parquet themselves."""
+        known = Columns(frame)
+        stored = {f"input{n}": known.find(given, "input").name for n, given in enumerate(columns)}
+        source = addressable_parquet(frame, stored) if direct_read else None
+        inputs = [column(found) for found in stored.values()]
+        return frame.withColumn(name, self._column(frame.sparkSession, inputs, source, columns))
+
+    def _column(
+        self,
+        spark: SparkSession,
+        columns: Sequence[str | Column],
+        source: ParquetSource | None,
+        titles: Sequence[str] = (),
+    ) -> Column:
+        if not columns or (self.shapes is not None and len(self.shapes) != len(columns)):
             raise SettingError("Give at least one column, and as many `shapes` as columns.")
-        cluster = Cluster(active_session())
-        if on_gpu:
+        cluster = Cluster(spark)
+        if self.on_gpu:
             cluster.require_task_gpus()
-        data_type = F.udf(str, returns, useArrow=False).returnType
+        returns = F.udf(str, self.returns, useArrow=False).returnType
         labels = [c if isinstance(c, str) else f"number {n + 1}" for n, c in enumerate(columns)]
-        scorer = _Scorer(
-            load, key, to_arrow_type(data_type), format, batch_size, labels,
-            shapes or [None] * len(columns), on_gpu, cluster.in_process,
-        )  # fmt: skip
-        names = [f"input{n}" for n in range(len(columns))]
-        return stream_udf(scorer.stream, names, data_type, "predict")(*columns)
-
-    return score
+        scorer = _Scorer(self, to_arrow_type(returns), titles or labels, source, cluster.in_process)
+        inputs = ROW_ADDRESS if source else columns
+        names = [f"input{n}" for n in range(len(inputs))]
+        return stream_udf(scorer.stream, names, returns, "predict")(*inputs)
 
 
 @dataclass(frozen=True)
 class _Scorer:
-    load: Callable[[Device], Callable[..., Any]]
-    key: tuple[str, str]
+    udf: PredictUdf
     returns: pa.DataType
-    format: str
-    batch_size: int | None
-    labels: list[str]
-    shapes: Sequence[Sequence[int] | None]
-    on_gpu: bool
+    labels: Sequence[str]
+    source: ParquetSource | None  # if set, batches hold files and row indexes
     may_lease: bool
 
     def stream(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.Array]:
-        device = task_device(self.may_lease) if self.on_gpu else CPU
-        target = formats.open_format(self.format, device)
+        device = task_device(self.may_lease) if self.udf.on_gpu else CPU
+        target = formats.open_format(self.udf.format, device)
         # On the thread that will call it, since frameworks keep their modes for each thread.
-        loading = on_compute_thread(lambda: cached_on(device, self.key, lambda: self._load(device)))
-        no_gradients = target.library.no_grad if self.format == "torch" else contextlib.nullcontext
+        loading = on_compute_thread(
+            lambda: cached_on(device, self.udf.key, lambda: self._load(device))
+        )
+        no_gradients = (
+            target.library.no_grad if self.udf.format == "torch" else contextlib.nullcontext
+        )
 
         def predict(staged: list[Any]) -> pa.Array:
             model = loading.result()
@@ -95,25 +123,27 @@ class _Scorer:
                 result = model(*map(target.upload, staged))
             return _as_arrow(result, self.returns, len(staged[0]), device, "The model's result")
 
-        limit = _MAX_BATCH_BYTES if self.batch_size else DEFAULT_BATCH_BYTES
-        tables = regroup_within(batches, self.batch_size or DEFAULT_BATCH_ROWS, limit)
+        if self.source:
+            batches = parquet_reader.look_up(self.source, batches)
+        limit = _MAX_BATCH_BYTES if self.udf.batch_size else DEFAULT_BATCH_BYTES
+        tables = regroup_within(batches, self.udf.batch_size or DEFAULT_BATCH_ROWS, limit)
         yield from overlapped(predict, (self._stage(table, target) for table in tables))
         loading.result()
 
     def _load(self, device: Device) -> Callable[..., Any]:
-        model = self.load(device)
+        model = self.udf.load(device)
         if not callable(model):
             raise SettingError(f"load(device) returned {model!r:.80}; it must return a callable.")
-        if self.format == "torch":
+        if self.udf.format == "torch":
             owner = getattr(model, "__self__", model)
             for parameter in getattr(owner, "parameters", tuple)():
                 formats.require_on(device, parameter, "The model", "Call .to(device) in load().")
         return model
 
     def _stage(self, table: pa.Table, target: formats.NumpyFormat) -> list[Any]:
-        staged = []
-        for column, label, shape in zip(table.columns, self.labels, self.shapes, strict=True):
-            values = target.stage(column, label)
+        staged, shapes = [], self.udf.shapes or [None] * len(self.labels)
+        for given, label, shape in zip(table.columns, self.labels, shapes, strict=True):
+            values = target.stage(given, label)
             try:
                 staged.append(values if shape is None else values.reshape(len(values), *shape))
             except (ValueError, AttributeError):

@@ -44,7 +44,7 @@ class _HostOnlyPickler(cloudpickle.CloudPickler):
                 f"The rank's result holds a {type(value).__name__} on {location(value)}, and the "
                 "driver has no GPU. Move it to the host first, with .cpu() or .get()."
             )
-        return super().reducer_override(value)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Rank:
             MASTER_PORT=str(peers[0].port),
         )
         pickled = io.BytesIO()
-        _HostOnlyPickler(pickled).dump(self.work(context))
+        _HostOnlyPickler(pickled).dump(self.work(context))  # type: ignore[no-untyped-call]
         if pickled.tell() > MAX_RESULT_BYTES:
             raise DataError(
                 f"The rank's result takes {pickled.tell() >> 20} MiB, and the limit is "

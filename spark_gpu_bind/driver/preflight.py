@@ -7,10 +7,11 @@ from typing import Any
 from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
 
-from spark_gpu_bind.driver.configure import executor_settings, is_in_process
+from spark_gpu_bind.driver.configure import is_in_process
 from spark_gpu_bind.driver.jobs import BackgroundJob, own_error_in, without_java_trace
 from spark_gpu_bind.errors import NoGpuError, PreflightError
 from spark_gpu_bind.executor import driver_internals
+from spark_gpu_bind.settings import Settings
 
 FIRST_EXECUTOR_SECONDS = 60.0
 
@@ -21,10 +22,7 @@ class Cluster:
     def __init__(self, spark: SparkSession) -> None:
         self.spark = spark
         self.connect = driver_internals.is_connect(spark)
-        conf = {} if self.connect else dict(spark.sparkContext.getConf().getAll())
-        if self.connect and (name := self._get("spark.executorEnv.SPARK_GPU_BIND_RESOURCE")):
-            conf["spark.executorEnv.SPARK_GPU_BIND_RESOURCE"] = name
-        self.resource = executor_settings(conf).resource
+        self.resource = self._get("spark.executorEnv.SPARK_GPU_BIND_RESOURCE") or Settings.resource
         self.in_process = is_in_process(self._get("spark.master"))
         self.task_gpus = float(self._get(f"spark.task.resource.{self.resource}.amount") or 0)
         self.executor_gpus = int(self._get(f"spark.executor.resource.{self.resource}.amount") or 0)

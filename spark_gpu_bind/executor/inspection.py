@@ -89,7 +89,7 @@ def inspect() -> dict[str, Any]:
         owned = folder.claimed_uuids() + [uuid for record in records for uuid in record.uuids]
         for gpu in (gpu for gpu in folder.inventory.gpus if not gpu.mig_enabled):
             found = holders.get(gpu.uuid)
-            listed = found and [_holder(pid, memory, facts["jvm"], given) for pid, memory in found]
+            listed = None if found is None else [_holder(*h, facts["jvm"], given) for h in found]
             gpus.append(
                 {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name}
                 | {"owned": gpu.uuid in owned, "holders": listed}

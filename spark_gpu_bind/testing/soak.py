@@ -44,7 +44,7 @@ def _stage(spark: SparkSession, kind: str, shared: Any) -> Callable[[], list[Row
         frame = spark.range(0, STAGE_TASKS, 1, STAGE_TASKS).select(function("id"))
         return lambda: [tuple(row[0]) for row in frame.collect()]
 
-    def work_on_partition(number: int, _: Iterator[Any]) -> list[Row]:
+    def work_on_partition(number: int, _: object) -> list[Row]:
         return [work(number)]
 
     rdd = spark.sparkContext.parallelize([], STAGE_TASKS).mapPartitionsWithIndex(work_on_partition)

@@ -1,20 +1,23 @@
 """Take in a model that was trained elsewhere."""
 
+import base64
 import json
 import math
 import os
+import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from spark_gpu_bind.data.features import UNKNOWN, Feature
+from spark_gpu_bind.devices.masks import MASK
 from spark_gpu_bind.errors import DataError, ModelFileError, SettingError
-from spark_gpu_bind.xgboost import library
+from spark_gpu_bind.processes import helper_command
 from spark_gpu_bind.xgboost.description import (
     CLASSIFIER,
     RANKER,
     REGRESSOR,
     Description,
-    booster_facts,
 )
 from spark_gpu_bind.xgboost.inputs import names
 
@@ -28,27 +31,17 @@ def adopt(
     missing: float | None,
     sparse: bool | None,
 ) -> tuple[bytes, Description]:
-    xgb = library.xgboost()
-    booster = _own_copy(xgb, trained)
+    booster = _examine(trained)
     if hasattr(trained, "getOrDefault"):  # from xgboost.spark
         features = features or trained.getOrDefault("features_cols") or trained.getFeaturesCol()
         missing = trained.getOrDefault("missing") if missing is None else missing
         sparse = trained.getOrDefault("enable_sparse_data_optim") if sparse is None else sparse
     elif missing is None:
         missing = getattr(trained, "missing", None)
-    # Those wrappers predict with the best round, where a Booster uses every round.
-    if hasattr(trained, "get_booster") and (best := booster.attr("best_iteration")):
-        booster = booster[: int(best) + 1]
 
-    learner = json.loads(booster.save_config())["learner"]
-    objective = learner["objective"]["name"]
-    if learner["gradient_booster"]["name"] == "gblinear":
-        raise SettingError("This is a gblinear model, and only trees are supported.")
-    if objective == "multi:softmax":  # the same trees, with probabilities
-        booster.set_param({"objective": "multi:softprob"})
+    objective, facts = booster["objective"], booster["facts"]
     classifies = objective == "binary:logistic" or objective.startswith("multi:")
     task = CLASSIFIER if classifies else RANKER if objective.startswith("rank:") else REGRESSOR
-    facts = booster_facts(booster, xgb.__version__)
     count = facts["outputs"] if objective.startswith("multi:") else 2
     single_label = classifies and (objective.startswith("multi:") or facts["outputs"] == 1)
     if classes is not None and not (single_label and len(set(classes)) == len(classes) == count):
@@ -63,32 +56,46 @@ def adopt(
         missing=math.nan if missing is None else float(missing),
         **facts,
     )
-    return bytes(booster.save_raw("ubj")), description
+    return base64.b64decode(booster["saved"]), description
 
 
-def _own_copy(xgb: Any, trained: Any) -> Any:
-    """Through its saved form, which names no device."""
+def _saved_form(trained: Any) -> bytes:
     source = trained.get_booster() if hasattr(trained, "get_booster") else trained
     if hasattr(source, "save_raw"):
-        source = source.save_raw("ubj")
-    if not isinstance(source, bytes | bytearray | str | os.PathLike):
-        raise SettingError(
-            f"Give from_booster a trained XGBoost model or its file, not {source!r:.80}."
-        )
+        return bytes(source.save_raw("ubj"))
+    if isinstance(source, bytes | bytearray):
+        return bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        raise SettingError(f"Give from_booster an XGBoost model or its file, not {source!r:.80}.")
     try:
-        return xgb.Booster(model_file=bytearray(source) if isinstance(source, bytes) else source)
-    except xgb.core.XGBoostError as error:
-        cause = str(error).split("Stack trace")[0].strip()[:300]
-        raise ModelFileError(f"XGBoost cannot load this model: {cause} Check the file.") from None
+        return Path(source).expanduser().read_bytes()
+    except OSError as error:
+        raise ModelFileError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
+
+
+def _examine(trained: Any) -> dict[str, Any]:
+    # XGBoost's wrappers predict with the best round, where a Booster uses every round.
+    best_round_only = str(hasattr(trained, "get_booster"))
+    done = subprocess.run(
+        helper_command("spark_gpu_bind.xgboost.booster_process", best_round_only),
+        input=_saved_form(trained),
+        stdout=subprocess.PIPE,
+        env={**os.environ, MASK: ""},
+    )
+    crashed = {"error": "it crashed."}
+    answer = crashed if done.returncode else json.loads(done.stdout.splitlines()[-1])
+    if "error" in answer:
+        raise ModelFileError(f"XGBoost cannot use this model: {answer['error']} Check its source.")
+    return dict(answer)
 
 
 def _features(
-    booster: Any,
+    booster: Mapping[str, Any],
     given: str | Sequence[str] | None,
     categories: Mapping[str, Sequence[Any]],
     sparse: bool,
 ) -> tuple[Feature, ...]:
-    own = booster.feature_names or []
+    own = booster["names"]
     columns = names(given or own)
     if not columns:
         raise DataError("The booster has no feature names. Pass features=[...], in its order.")
@@ -96,14 +103,8 @@ def _features(
         raise DataError(f"The booster was trained on {own}. List `features` in that order.")
     if unknown := [name for name in categories if name not in columns]:
         raise DataError(f"`categories` names {unknown}, which are not among the features.")
-    vocabularies = dict(categories)
-    if "c" in (booster.feature_types or ()) and hasattr(booster, "get_categories"):  # XGBoost 3.1
-        stored = booster.get_categories(export_to_arrow=True)
-        for column, (_, values) in zip(
-            columns, () if stored.empty() else stored.to_arrow(), strict=False
-        ):
-            if values is not None:
-                vocabularies.setdefault(column, values.to_pylist())
+    stored = zip(columns, booster["categories"], strict=False)
+    vocabularies = {name: values for name, values in stored if values is not None} | {**categories}
     texts = {name: tuple(map(_as_spark_text, values)) for name, values in vocabularies.items()}
     return tuple(Feature(name, UNKNOWN, None, texts.get(name), sparse) for name in columns)
 

@@ -71,3 +71,17 @@ def refusing_fallback(device: Device) -> Iterator[None]:
         if re.match(_FALLBACKS, str(warning.message)):
             raise DeviceMismatchError(f"XGBoost did not stay on {device}: {warning.message}")
         warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
+
+
+@contextlib.contextmanager
+def explaining_hidden_gpus() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "cudaErrorNoDevice" not in str(error):
+            raise
+        raise NoGpuError(
+            "This CUDA build of XGBoost wants a GPU even on the CPU, as version 3.4 does for its "
+            "multi-class metrics, and the task has none. Install xgboost-cpu, give tasks a GPU, "
+            "or pass disable_default_eval_metric=True."
+        ) from None

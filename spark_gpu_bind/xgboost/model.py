@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
-from pyspark.errors import AnalysisException
 from pyspark.ml import Model
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import Column, DataFrame, SparkSession
@@ -16,7 +15,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from spark_gpu_bind import settings
 from spark_gpu_bind.data import features
 from spark_gpu_bind.data.columns import Columns, column
-from spark_gpu_bind.data.parquet_plan import ParquetSource, plain_parquet
+from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, addressable_parquet
 from spark_gpu_bind.data.udf import stream_udf
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import DataError, SettingError
@@ -26,8 +25,6 @@ from spark_gpu_bind.xgboost.files import Folder
 from spark_gpu_bind.xgboost.inputs import MARGIN, number_column
 from spark_gpu_bind.xgboost.params import MODEL_PARAMETERS, Parameters
 from spark_gpu_bind.xgboost.prediction import Prediction
-
-_ROW_PLACE = ("_metadata.file_path", "_metadata.row_index")
 
 
 class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
@@ -115,9 +112,9 @@ class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
         stored = values["direct_read"] and features.stored_columns(found, fields)
         if stored and margin:
             stored[MARGIN] = margin.name
-        source = _direct_source(dataset, stored) if stored else None
+        source = addressable_parquet(dataset, stored) if stored else None
         inputs = (
-            [*map(F.col, _ROW_PLACE)] if source else features.projection(found, fields) + margins
+            [*map(F.col, ROW_ADDRESS)] if source else features.projection(found, fields) + margins
         )
         wanted = outputs.task_outputs(self.description, values)
         prediction = Prediction(
@@ -170,16 +167,6 @@ class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
             return cls(*saved, **metadata["paramMap"])._resetUid(metadata["uid"])
 
         return storage.Reader(restore)
-
-
-def _direct_source(dataset: DataFrame, stored: Mapping[str, str]) -> ParquetSource | None:
-    if "_metadata" in Columns(dataset) or not (source := plain_parquet(dataset, stored)):
-        return None
-    try:
-        dataset.select(*_ROW_PLACE)
-    except AnalysisException:  # a view hides where its rows came from
-        return None
-    return source
 
 
 def _require_new_names(names: list[str], table: Columns) -> None:

@@ -252,7 +252,8 @@ def _explaining_memory(
     context: RankContext, encoder: Encoder, target: NumpyFormat, external: bool
 ) -> Iterator[None]:
     if not context.device.is_gpu:
-        yield
+        with library.explaining_hidden_gpus():
+            yield
         return
     free, total = target.library.cuda.runtime.memGetInfo()
     try:

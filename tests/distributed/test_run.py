@@ -272,6 +272,17 @@ class TestPredictUdf:
         scored = np.array([row[0] for row in table.select(score(*"abcde")).collect()], float)
         np.testing.assert_array_equal(scored, [[1, 3, 6, 8, 3], [2, np.nan, 9, 0, 0]])
 
+    def test_with_column_reads_parquet_directly_and_agrees(self, spark, tmp_path):
+        spark.range(0, 500, 1, 3).selectExpr("id", "array(id, 2d) `a.b`").write.parquet(
+            f"{tmp_path}/t"
+        )
+        score = sgb.predict_udf(lambda _: lambda pairs: pairs.prod(1), "double", "numpy")
+        scored = score.with_column(spark.read.parquet(f"{tmp_path}/t"), "y", "A.B")
+        assert "row_index" in scored._jdf.queryExecution().executedPlan().toString()
+        assert sorted((row.id, row.y) for row in scored.collect()) == [
+            (n, 2 * n) for n in range(500)
+        ]
+
     def test_a_batch_size_above_sparks_is_honoured(self, spark):
         def load(_):
             return lambda ids: np.full(len(ids), len(ids))

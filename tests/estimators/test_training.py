@@ -38,7 +38,9 @@ def test_ranks_are_as_accurate_as_one_process_and_predict_as_plain_xgboost(engin
     frame = pd.DataFrame(pixels).add_prefix("p").assign(label=digits).sample(frac=1, random_state=0)
     train, test = frame[:1300], frame[1300:]
     model = engine.make(XGBClassifier, n_estimators=15).fit(engine.table(train).repartition(3))
-    alone = xgb.XGBClassifier(n_estimators=15, n_jobs=1).fit(train.values[:, :64], train.label)
+    # XGBoost 3.4's multi-class metrics fail where a driver is installed and its GPUs are hidden.
+    alone = xgb.XGBClassifier(n_estimators=15, n_jobs=1, disable_default_eval_metric=True)
+    alone.fit(train.values[:, :64], train.label)
 
     table = engine.table(test)
     accuracy = (predicted(model, table) == test.label).mean()

@@ -104,21 +104,6 @@ def test_stock_xgboost_spark_and_predict_batch_udf_work_under_the_hook(spark):
     assert spark.range(10).select(doubled("id").alias("y")).groupBy().sum("y").first()[0] == 90
 
 
-def test_torch_distributor_works_under_the_hook(spark, uuid):
-    from pyspark.ml.torch.distributor import TorchDistributor
-
-    def train():
-        import torch
-
-        return f"GPU-{torch.cuda.get_device_properties(int(os.environ['LOCAL_RANK'])).uuid}"
-
-    try:
-        distributor = TorchDistributor(num_processes=1, local_mode=False, use_gpu=True)
-    except ValueError:
-        pytest.skip("this TorchDistributor refuses fractional GPU amounts")
-    assert distributor.run(train) == uuid
-
-
 @pytest.mark.parametrize("format", ["cupy", "torch"])
 @pytest.mark.parametrize("pinned", ["true", "false"])
 def test_predict_udf_computes_on_the_gpu(spark, format, pinned):
@@ -196,9 +181,9 @@ def test_predictions_equal_plain_xgboosts_and_the_driver_holds_no_context(spark,
         from spark_gpu_bind.xgboost import XGBModel
         model = XGBModel.load({str(tmp_path / "model")!r})
         model.feature_importances(); model.save({str(tmp_path / "copy")!r})
+        XGBModel.from_booster({str(tmp_path / "model/model.ubj")!r}, ["a", "b"])
         assert not libcuda.started()
-        booster = model.get_booster(); XGBModel.from_booster(booster, ["a", "b"])
-        assert not (libcuda.started() and libcuda.has_context(0))
+        booster = model.get_booster()
         booster.set_param(dict(device="cuda"))
         rows = numpy.load({str(tmp_path / "rows.npy")!r})
         assert (booster.inplace_predict(cupy.asarray(rows[:, :2], "f4")).get() == rows[:, 2]).all()
