@@ -11,6 +11,7 @@ from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.testing import embedded_cluster, faults, simulated_cluster
 
 ARROW_BATCH = "spark.sql.execution.arrow.maxRecordsPerBatch"
+COLUMNAR_INPUT = "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"
 
 
 class Bench(contextlib.ExitStack):
@@ -46,10 +47,14 @@ class Bench(contextlib.ExitStack):
         self._spark = None
 
     @contextlib.contextmanager
-    def arrow_batches(self, rows):
-        self.spark.conf.set(ARROW_BATCH, rows)
+    def arrow_batches(self, rows, columnar=False):
+        """A peer's settings. Columnar input, on by default, would halve its speed here."""
+        settings = {ARROW_BATCH: rows, COLUMNAR_INPUT: columnar}
+        for key, value in settings.items():
+            self.spark.conf.set(key, value)
         yield
-        self.spark.conf.unset(ARROW_BATCH)
+        for key in settings:
+            self.spark.conf.unset(key)
 
     def time(self, name, action, slow=False):
         if self.options.skip and self.options.skip in name:

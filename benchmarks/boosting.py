@@ -114,7 +114,7 @@ def batch_udf_peer(bench, model, width, batch):
     )
 
 
-def predict(bench, frame=None, title="predict", fitted="fit", batches=(10_000, 30_000, 100_000)):
+def predict(bench, frame=None, title="predict", fitted="fit", batches=(10_000, 100_000)):
     frame = frame or table(bench, bench.options.rows)
     model = bench.answers.get(f"{fitted}: ours") or estimator(bench).fit(frame)
     ours, shuffled = f"{title}: ours", f"{title}: ours, direct_read=False"
@@ -136,7 +136,8 @@ def predict(bench, frame=None, title="predict", fitted="fit", batches=(10_000, 3
             bench.time(floor, scored_by(nothing))
     if theirs := bench.answers.get(f"{fitted}: xgboost.spark"):
         name = f"{title}: xgboost.spark, on the CPU without cuDF"
-        bench.time(name, lambda: total(theirs.transform(packed(frame))), slow=True)
+        with bench.arrow_batches(10_000):
+            bench.time(name, lambda: total(theirs.transform(packed(frame))), slow=True)
         bench.compare(ours, name)
     bench.agree({name: bench.answers.get(name) for name in (ours, shuffled, *peers)}, 1e-6)
     for name in (ours, shuffled):

@@ -20,7 +20,7 @@ def images(bench):
     group = pa.table(
         {"image": pa.ListArray.from_arrays(np.arange(ROWS_PER_GROUP + 1) * size, pixels)}
     )
-    groups = max(bench.options.rows // 2000 // ROWS_PER_GROUP // bench.options.slots, 1)
+    groups = max(bench.options.rows // 4000 // ROWS_PER_GROUP // bench.options.slots, 1)
     for part in range(bench.options.slots):
         options = {"use_dictionary": False, "compression": None}
         with pq.ParquetWriter(folder / f"{part}.parquet", group.schema, **options) as writer:
@@ -59,12 +59,12 @@ def predict(bench):
     bench.time(
         direct, lambda: score.with_column(frame, "y", "image").select(F.sum(F.abs("y"))).first()[0]
     )
-    for batch in (16, 64):
-        peers.append(f"images: predict_batch_udf, {batch} rows")
+    for batch, columnar in ((16, False), (64, False), (64, True)):
+        peers.append(f"images: predict_batch_udf, {batch} rows, {columnar=}")
         peer = predict_batch_udf(
             make, return_type=FloatType(), batch_size=batch, input_tensor_shapes=[list(SHAPE)]
         )
-        with bench.arrow_batches(batch):
+        with bench.arrow_batches(batch, columnar):
             bench.time(peers[-1], scored_by(peer))
     bench.spark.conf.unset("spark.sql.parquet.columnarReaderBatchSize")
     bench.agree({name: bench.answers.get(name) for name in (ours, direct, *peers)}, 1e-3)

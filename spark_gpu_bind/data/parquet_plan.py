@@ -1,7 +1,7 @@
 """Prove, on the driver, that reading a DataFrame's Parquet files directly gives Spark's rows."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -14,6 +14,7 @@ from pyspark.sql.types import ArrayType, DataType
 
 from spark_gpu_bind.data.columns import Columns, column
 from spark_gpu_bind.executor import driver_internals
+from spark_gpu_bind.executor.header import spark_version
 
 MAX_FILES = 2000  # the driver reads each footer
 ROW_ADDRESS = ("_metadata.file_path", "_metadata.row_index")
@@ -77,11 +78,7 @@ def plain_parquet(frame: DataFrame, columns: Mapping[str, str]) -> ParquetSource
     if any(kind is None for kind in types):
         return None
     names, schema = tuple(columns.values()), pa.schema(zip(columns, types, strict=True))
-    plan = driver_internals.optimized_plan(frame)
-    if _kind(plan) == "Project" and not _only_picks_columns(plan):
-        plan = driver_internals.optimized_plan(frame.select(*map(column, set(names))))
-    if _kind(plan) == "Project" and _only_picks_columns(plan):
-        plan = plan.child()
+    plan = _under_column_picking(frame, names)
     if not _is_parquet_scan(plan) or not 0 < len(uris := frame.inputFiles()) <= MAX_FILES:
         return None
     if len(uris) != len(plan.relation().inputFiles()):
@@ -101,6 +98,27 @@ def addressable_parquet(frame: DataFrame, columns: Mapping[str, str]) -> Parquet
     except AnalysisException:  # a view hides where its rows came from
         return None
     return source
+
+
+def with_row_input(frame: DataFrame, names: Sequence[str]) -> DataFrame:
+    """The same rows, for a UDF that takes an expression over these columns.
+
+    Straight over a file scan, Spark 4.2 evaluates the expression on columnar batches, at under
+    half the speed. A filter that keeps every row steers it off that path.
+    """
+    spark = frame.sparkSession
+    if driver_internals.is_connect(spark) or frame.isStreaming or spark_version() < (4, 2):
+        return frame
+    if _kind(_under_column_picking(frame, names)) != "LogicalRelation":
+        return frame
+    return frame.where(column(names[0]).isNull() | column(names[0]).isNotNull())
+
+
+def _under_column_picking(frame: DataFrame, names: Sequence[str]) -> Any:
+    plan = driver_internals.optimized_plan(frame)
+    if _kind(plan) == "Project" and not _only_picks_columns(plan):
+        plan = driver_internals.optimized_plan(frame.select(*map(column, set(names))))
+    return plan.child() if _kind(plan) == "Project" and _only_picks_columns(plan) else plan
 
 
 def _arrow_type(data_type: DataType) -> pa.DataType | None:

@@ -123,6 +123,9 @@ def _completed(options: dict[str, str], ship: bool) -> dict[str, str]:
             stacklevel=3,
         )
         added["spark.python.worker.reuse"] = "false"
+    if local_server:  # its workers get nothing from spark.executorEnv, only what the JVM inherits
+        ours = {key: value for key, value in (conf | added).items() if key.startswith(_SETTING)}
+        os.environ.update({key.removeprefix(EXECUTOR_ENV): value for key, value in ours.items()})
     return added
 
 

@@ -15,7 +15,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from spark_gpu_bind import settings
 from spark_gpu_bind.data import features
 from spark_gpu_bind.data.columns import Columns, column
-from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, addressable_parquet
+from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, addressable_parquet, with_row_input
 from spark_gpu_bind.data.udf import stream_udf
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import DataError, SettingError
@@ -140,7 +140,8 @@ class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
 
         added = outputs.added_columns(self.description, values, result, table)
         _require_new_names([name for name, _ in added], table)
-        scored = dataset.withColumn(scratch, predict(*inputs))
+        rows = dataset if source else with_row_input(dataset, [field.name for field in fields])
+        scored = rows.withColumn(scratch, predict(*inputs))
         return scored.select("*", *(value.alias(name) for name, value in added)).drop(scratch)
 
     def _shipped(self, spark: SparkSession, connect: bool) -> Any:

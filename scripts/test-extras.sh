@@ -1,0 +1,12 @@
+#!/bin/sh
+# Check that each extra resolves on each supported Python. Installs nothing.
+set -eu
+cd "$(dirname "$0")/.."
+VENV=${VENV:-.venv}
+for python in 3.11 3.12; do
+    for extra in cpu cu12 cu13 torch; do
+        "$VENV/bin/uv" pip compile --quiet --system-certs --python "$VENV/bin/python" \
+            --python-version "$python" --extra "$extra" pyproject.toml >/dev/null
+        echo "$extra resolves on Python $python"
+    done
+done
