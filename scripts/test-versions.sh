@@ -10,7 +10,8 @@ VENV=${VENV:-.venv}
 for requirement in "$@"; do
     case "$requirement" in
     # Before 4.1 there is no Arrow UDF, so prediction takes another path.
-    pyspark==3.5*) tests="tests/executor tests/distributed tests/estimators" ;;
+    pyspark==3.5*) tests="tests/executor tests/estimators tests/distributed/test_preflight.py
+        tests/distributed/test_run.py::TestPredictUdf" ;;
     pyspark==4.0*) tests="tests/executor tests/estimators/test_tables.py" ;;
     pyspark*) tests=tests/executor ;;
     *) tests="tests/estimators tests/driver/test_tracker.py" ;;

@@ -3,12 +3,14 @@
 import functools
 import inspect
 import os
+import re
+import shlex
 import subprocess
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from spark_gpu_bind.binding.mask_rule import MaskRule
+from spark_gpu_bind.binding.mask_rule import ASSIGNMENT_START, MaskRule
 from spark_gpu_bind.devices.inventory import PCI_ORDER
 from spark_gpu_bind.devices.masks import MASK
 
@@ -16,7 +18,8 @@ ORDER = "CUDA_DEVICE_ORDER"
 # A Python child finds the rule here, through the sitecustomize module in STARTUP_FOLDER.
 RULE = "_SPARK_GPU_BIND_RULE"
 STARTUP_FOLDER = str(Path(__file__).resolve().parent / "startup")
-_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_PATH = "PYTHONPATH"
+_SHELLS = ("env", "sh", "bash", "dash", "zsh", "ksh")
 
 _putenv, _unsetenv = os.putenv, os.unsetenv
 _rule: MaskRule | None = None
@@ -70,9 +73,9 @@ def rule_variables(rule: MaskRule, environ: Mapping[str, str]) -> dict[str, str]
 
 
 def startup_variables(rule: MaskRule, environ: Mapping[str, str]) -> dict[str, str]:
-    others = [p for p in environ.get("PYTHONPATH", "").split(os.pathsep) if p]
+    others = [p for p in environ.get(_PATH, "").split(os.pathsep) if p]
     path = dict.fromkeys([STARTUP_FOLDER, *others])
-    return {RULE: rule.to_json(), "PYTHONPATH": os.pathsep.join(path)}
+    return {RULE: rule.to_json(), _PATH: os.pathsep.join(path)}
 
 
 def _enforce(
@@ -84,20 +87,29 @@ def _enforce(
 
 
 def _active_rule() -> MaskRule | None:
-    return _rule if _still_applies is None or _still_applies() else None
+    if _rule and _still_applies and not _still_applies():
+        for name in (MASK, ORDER, RULE, _PATH):  # a later task's children are not ours to mask
+            _putenv(name, os.environ[name]) if name in os.environ else _unsetenv(name)
+        unlock()
+    return _rule
 
 
 def _permitted(name: Any, value: Any) -> str | None:
     """What to store in place of `value` (None: a deletion); None if the write may pass."""
     global _narrowed
     rule, variable = _active_rule(), os.fsdecode(name)
+    text = None if value is None else os.fsdecode(value)
     if rule is None:
         return None
     if variable == ORDER and rule.counts_by_index:
         return PCI_ORDER
+    if variable == _PATH and rule.entries:
+        return startup_variables(rule, {_PATH: text or ""})[_PATH]
     if variable != MASK:
         return None
-    mask = rule.translate(None if value is None else os.fsdecode(value))
+    if _children_only and text == os.environ.get(MASK) and not _narrowed:
+        return rule.mask  # code that puts back the environment that it saved
+    mask = rule.translate(text)
     _narrowed |= bool(rule.entries) and mask != rule.mask
     return mask
 
@@ -114,13 +126,20 @@ def _child_environment(rule: MaskRule, given: Mapping[Any, Any]) -> dict[str, st
 
 def _child_arguments(rule: MaskRule, arguments: Any, shell: bool) -> Any:
     if isinstance(arguments, str):
-        return rule.translate_shell(arguments) if shell else arguments
-    if not isinstance(arguments, list | tuple) or not arguments:
+        return _shell_command(rule, arguments) if shell else arguments
+    if not isinstance(arguments, list | tuple):
         return arguments
-    program = os.path.basename(os.fsdecode(arguments[0]))
-    if not (shell or program == "env" or program in _SHELLS):
-        return arguments
-    return [rule.translate_shell(word) if isinstance(word, str) else word for word in arguments]
+    words = []
+    for word in arguments:  # the shell or env may come after timeout, nohup or numactl
+        words.append(_shell_command(rule, word) if shell and isinstance(word, str) else word)
+        shell = shell or os.path.basename(os.fsdecode(word)) in _SHELLS
+    return words
+
+
+def _shell_command(rule: MaskRule, command: str) -> str:
+    if rule.entries and shlex.quote(STARTUP_FOLDER) == STARTUP_FOLDER:
+        command = re.sub(rf"{ASSIGNMENT_START}{_PATH}=", rf"\g<0>{STARTUP_FOLDER}:", command)
+    return rule.translate_shell(command)
 
 
 class _LockedEnviron(os._Environ):  # type: ignore[type-arg]
@@ -130,6 +149,8 @@ class _LockedEnviron(os._Environ):  # type: ignore[type-arg]
             super().__setitem__(name, value)
             return
         _putenv(name, permitted)
+        if _children_only and value == self.get(name):
+            return
         self._data[os.fsencode(name)] = os.fsencode(permitted)  # type: ignore[attr-defined]
 
     def __delitem__(self, name: Any) -> None:
@@ -190,6 +211,13 @@ def _intercept() -> None:
     subprocess.Popen.__init__ = locked_popen  # type: ignore[method-assign]
     # Popen's own call of posix_spawn would translate a second time.
     subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc]
-    vars(os).update(putenv=_locked_putenv, unsetenv=_locked_unsetenv, system=locked_system)
+    replacements: dict[str, Any] = {
+        "putenv": _locked_putenv,
+        "unsetenv": _locked_unsetenv,
+        "system": locked_system,
+    }
     for name in ("execve", "posix_spawn", "posix_spawnp"):
-        setattr(os, name, _with_child_environment(getattr(os, name)))
+        replacements[name] = _with_child_environment(getattr(os, name))
+    for name, function in replacements.items():
+        function.__module__, function.__qualname__ = "os", name  # where pickle will look
+        setattr(os, name, function)

@@ -8,7 +8,11 @@ from dataclasses import asdict, dataclass, field
 from spark_gpu_bind.devices.masks import MASK, is_id
 from spark_gpu_bind.errors import AddressError
 
-_SHELL_ASSIGNMENT = re.compile(rf"""(?<![^\s;&|(]){MASK}=(["']?)([0-9][0-9,]*)\1(?![^\s;&|)])""")
+# Where a word of a shell command begins, also inside `sh -c "..."`.
+ASSIGNMENT_START = r"""(?:(?<![^\s;&|(])|(?<=c ["']))"""
+_SHELL_ASSIGNMENT = re.compile(
+    rf"""{ASSIGNMENT_START}{MASK}=(["']?)([0-9][0-9,]*)\1(?![^\s;&|)])"""
+)
 
 
 @dataclass(frozen=True)

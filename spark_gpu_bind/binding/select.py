@@ -9,14 +9,14 @@ from spark_gpu_bind.binding.assignment import Assignment, Device
 from spark_gpu_bind.binding.isolate import mask_rule
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.gpu import Gpu
-from spark_gpu_bind.devices.masks import MASK, inherited_mask
+from spark_gpu_bind.devices.masks import MASK, mask_at_launch
 from spark_gpu_bind.errors import CudaError, DeviceMismatchError, GpuBusyError
 from spark_gpu_bind.settings import Settings
 
 
 def reveal_inherited_gpus() -> None:
-    """Undo the empty mask that the driver guard or the daemon left."""
-    mask = inherited_mask()
+    """Undo the mask that the driver guard, the daemon or an earlier task left."""
+    mask = mask_at_launch()
     mask_lock.unlock()
     if mask is None:
         os.environ.pop(MASK, None)

@@ -27,6 +27,8 @@ def _misplaced_by_earlier_task() -> int | None:
     bound = assignment.current()
     if bound is None or bound.mode != "select" or not bound.devices:
         return None
+    if not libcuda.started():  # a forked child, which has no GPU but may well have threads
+        return None
     if libcuda.current_ordinal() in [device.ordinal for device in bound.devices]:
         return None
     return bound.device.ordinal
@@ -50,7 +52,7 @@ def _place_submitted_work(owner: type, name: str) -> None:
     submit = getattr(owner, name)
 
     @functools.wraps(submit)
-    def placed_submit(pool: Any, *arguments: Any, **options: Any) -> Any:
+    def placed_submit(pool: Any, /, *arguments: Any, **options: Any) -> Any:
         if arguments:
             arguments = (_on_callers_device(arguments[0]), *arguments[1:])
         elif "func" in options:

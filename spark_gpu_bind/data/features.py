@@ -73,17 +73,12 @@ def match(
 
 def _matched(trained: Feature, field: T.StructField) -> Feature:
     found = describe(field)
-    kinds = {trained.kind, found.kind}
     if trained.kind == UNKNOWN:
-        if trained.categories is not None and found.kind in (CATEGORY, NUMBER):
-            return replace(trained, kind=CATEGORY, width=1)
-        if found.kind == CATEGORY:
-            raise DataError(
-                f"Column {field.name!r} holds strings, but the model has no vocabulary for it. "
-                "Pass categories={column: [values in code order]} to from_booster."
-            )
-        return replace(trained, kind=found.kind, width=found.width)
-    if kinds == {INDEXED} and found.categories and found.categories != trained.categories:
+        trained = _settled(trained, found, field)
+    kinds = {trained.kind, found.kind}
+    if trained.kind == CATEGORY and _holds_these_categories(field.dataType, trained):
+        return trained
+    if kinds == {INDEXED} and len({found.categories, trained.categories} - {None}) > 1:
         raise DataError(
             f"Column {field.name!r} was indexed with other labels than in training, so its codes "
             "mean other things. Apply the StringIndexerModel that was fitted for training."
@@ -94,6 +89,29 @@ def _matched(trained: Feature, field: T.StructField) -> Feature:
         f"Column {field.name!r} has type {field.dataType.simpleString()}, but the model was "
         f"trained on it as a {trained.kind}. Cast it back, or train again."
     )
+
+
+def _settled(trained: Feature, found: Feature, field: T.StructField) -> Feature:
+    """A feature of a model trained elsewhere takes its kind from the table."""
+    if trained.categories is not None:
+        kind = INDEXED if found.kind == INDEXED else CATEGORY
+        return replace(trained, kind=kind, width=1, zero_is_missing=False)
+    if found.kind == CATEGORY:
+        raise DataError(
+            f"Column {field.name!r} holds strings, but the model has no vocabulary for it. "
+            "Pass categories={column: [values in code order]} to from_booster."
+        )
+    if trained.zero_is_missing and found.kind not in (ARRAY, VECTOR):
+        raise DataError(f"sparse=True is for vectors, and {field.name!r} is none. Use missing=0.")
+    return replace(trained, kind=found.kind, width=found.width)
+
+
+def _holds_these_categories(data_type: T.DataType, trained: Feature) -> bool:
+    """Categories may be integers or booleans, which read the same as text."""
+    values = trained.categories or ("",)
+    if isinstance(data_type, T.IntegralType):
+        return all(value.removeprefix("-").isdigit() for value in values)
+    return isinstance(data_type, T.BooleanType) and set(values) <= {"true", "false"}
 
 
 def projection(features: Sequence[Feature], fields: Sequence[T.StructField]) -> list[Column]:

@@ -22,6 +22,13 @@ def inherited_mask(environ: Mapping[str, str] | None = None) -> str | None:
     return mask
 
 
+def mask_at_launch() -> str | None:
+    """As `inherited_mask`, but whatever earlier tasks in this worker have written."""
+    with open("/proc/self/environ", "rb") as file:
+        pairs = (os.fsdecode(item).partition("=") for item in file.read().split(b"\0"))
+        return inherited_mask({name: value for name, _, value in pairs})
+
+
 def hiding_variables() -> dict[str, str]:
     """Variables that hide every GPU and remember the inherited mask."""
     mask = inherited_mask()

@@ -31,7 +31,9 @@ def require_distinct_gpus(peers: Sequence[Peer]) -> None:
             raise PreflightError(
                 f"Ranks {other} and {rank} were both given {peer.uuid} on {peer.machine}. Either "
                 "two executors on that host discovered the same GPUs (run one executor for each "
-                "host, or give each its own mask), or there are more workers than GPUs."
+                "host, or give each its own mask), or there are more workers than GPUs, "
+                "or tasks hold fractions on Spark 3.5, which cannot give one stage whole GPUs "
+                "(set the task's GPU amount to 1)."
             )
 
 

@@ -118,7 +118,7 @@ class Reporter:
                 self.note_activity()
             idle = time.monotonic() - self._last_activity
             self.send("heartbeat", idle=idle, stack=format_frames(stack))
-            if idle > self._timeout + _UNWATCHED_GRACE_SECONDS:  # the driver would have acted
+            if not self._connection and idle > self._timeout + _UNWATCHED_GRACE_SECONDS:
                 print(f"Stalled for {idle:.0f} s at:\n{format_frames(stack)}", file=sys.stderr)
                 break
         if not self._stopping.is_set():

@@ -58,10 +58,8 @@ def jvm(spark: SparkSession) -> Any:
 def driver_pids(spark: SparkSession) -> list[int]:
     if is_connect(spark):
         return [os.getpid()]
-    return [
-        os.getpid(),
-        jvm(spark).java.lang.management.ManagementFactory.getRuntimeMXBean().getPid(),
-    ]
+    runtime = jvm(spark).java.lang.management.ManagementFactory.getRuntimeMXBean()
+    return [os.getpid(), int(runtime.getName().partition("@")[0])]  # Java 8 has no getPid
 
 
 def _scala_context(spark: SparkSession) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 from spark_gpu_bind.devices.addresses import Resolver, same_gpu_error
 from spark_gpu_bind.devices.gpu import Gpu, Inventory
 from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import inherited_mask
+from spark_gpu_bind.devices.masks import mask_at_launch
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.settings import Settings
 
@@ -76,16 +76,6 @@ class ExecutorFolder:
         return sorted(os.listdir(self.path / "addresses"))
 
 
-_inherited: list[str | None] = []
-
-
-def record_inherited_mask() -> None:
-    """Call before anything changes the mask."""
-    if not _inherited:
-        _inherited.append(inherited_mask())
-
-
 @functools.cache
 def executor_folder() -> ExecutorFolder:
-    record_inherited_mask()
-    return ExecutorFolder(_inherited[0])
+    return ExecutorFolder(mask_at_launch())

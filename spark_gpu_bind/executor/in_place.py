@@ -14,13 +14,12 @@ from spark_gpu_bind.executor import task_start, timeline
 from spark_gpu_bind.executor.admission import Grant, assigned, leasable_in_turn, leased
 from spark_gpu_bind.executor.bound_worker import bind
 from spark_gpu_bind.executor.broadcasts import connect_to_jvm
-from spark_gpu_bind.executor.folder import executor_folder, record_inherited_mask
+from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.header import spark_version
 
 
 def hide_gpus_until_bound() -> None:
     """If binding is ever skipped, the task then sees no GPU instead of the wrong one."""
-    record_inherited_mask()
     os.environ.update(hiding_variables())
 
 

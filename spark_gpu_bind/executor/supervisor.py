@@ -13,6 +13,7 @@ import sys
 import pyspark.daemon
 
 from spark_gpu_bind import processes, settings
+from spark_gpu_bind.binding.select import reveal_inherited_gpus
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.errors import GpuBindError, SettingError
 from spark_gpu_bind.executor import handoff, in_place, task_start
@@ -20,6 +21,10 @@ from spark_gpu_bind.executor.front import Front, StockWorker, authenticate, rest
 from spark_gpu_bind.executor.header import KNOWN_VERSIONS, spark_version
 
 _PR_SET_CHILD_SUBREAPER = 36
+_STARTED_IN_DAEMON = (
+    "CUDA would start in the Python daemon, and its workers could not use it. Remove the module "
+    "that starts it from SPARK_GPU_BIND_PRELOAD or SPARK_GPU_BIND_CHAIN_DAEMON."
+)
 
 
 class _Dispatcher:
@@ -62,11 +67,27 @@ def _tie_descendants_to_this_process() -> None:
     os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
 
 
+def _starts_cuda(modules: list[str]) -> bool:
+    """Tried in a child: here CUDA would fail quietly, and every worker would inherit that."""
+    if (child := os.fork()) == 0:
+        try:
+            os.dup2(2, 1)  # Spark reads the daemon's port from standard output
+            reveal_inherited_gpus()
+            for module in modules:
+                importlib.import_module(module)
+        finally:
+            os._exit(libcuda.started())
+    return os.waitpid(child, 0)[1] != 0
+
+
 def _checked_settings() -> settings.Settings:
     options = settings.load()
     chained = options.chain_daemon
+    modules = list(filter(None, map(str.strip, options.preload.split(","))))
+    if modules and _starts_cuda(modules):
+        raise SettingError(_STARTED_IN_DAEMON)
     try:
-        for module in filter(None, map(str.strip, options.preload.split(","))):
+        for module in modules:
             importlib.import_module(module)
         if chained and importlib.util.find_spec(chained) is None:
             raise ImportError(f"No module named {chained!r}")
@@ -93,10 +114,7 @@ def main() -> None:
 
     def manager() -> None:
         # Installed last, so that a chained daemon's own replacements run inside bound workers.
-        started = SettingError(
-            "CUDA started in the Python daemon, so its workers cannot use it. Remove the module "
-            "that starts it from SPARK_GPU_BIND_PRELOAD or SPARK_GPU_BIND_CHAIN_DAEMON."
-        )
+        started = SettingError(_STARTED_IN_DAEMON)
         dispatcher = _Dispatcher(started if libcuda.started() else options, pyspark.daemon.worker)
         pyspark.daemon.worker = dispatcher  # type: ignore[assignment]
         _tie_descendants_to_this_process()

@@ -12,14 +12,6 @@ from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.description import booster_facts
 
 
-def _stored_categories(booster: Any) -> list[list[Any] | None]:
-    if "c" not in (booster.feature_types or ()) or not hasattr(booster, "get_categories"):
-        return []  # XGBoost keeps them from version 3.1
-    stored = booster.get_categories(export_to_arrow=True)
-    pairs = () if stored.empty() else stored.to_arrow()
-    return [None if values is None else values.to_pylist() for _, values in pairs]
-
-
 def _examine(saved: bytes, best_round_only: bool) -> dict[str, Any]:
     xgb = library.xgboost()
     booster = xgb.Booster(model_file=bytearray(saved))
@@ -33,7 +25,7 @@ def _examine(saved: bytes, best_round_only: bool) -> dict[str, Any]:
     return {
         "objective": learner["objective"]["name"],
         "names": booster.feature_names or [],
-        "categories": _stored_categories(booster),
+        "categories": library.stored_categories(booster),
         "facts": booster_facts(booster, xgb.__version__),
         "saved": base64.b64encode(booster.save_raw("ubj")).decode(),
     }

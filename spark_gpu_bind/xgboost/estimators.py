@@ -78,6 +78,7 @@ class _XGBEstimator(Parameters, Estimator[XGBModel], MLWritable, MLReadable[Any]
                 ports=options.network.ports,
                 start=resumed or (base.saved_booster if base else None),
                 known_classes=base.description.classes if base else None,
+                continues=base is not None,
                 same_fit=bool(written),
             )
             try:
@@ -115,7 +116,9 @@ class _XGBEstimator(Parameters, Estimator[XGBModel], MLWritable, MLReadable[Any]
     def _base_model(self, values: dict[str, Any]) -> XGBModel | None:
         base = values["xgb_model"]
         if base is not None and not isinstance(base, XGBModel):
-            base = XGBModel.from_booster(base, values["features"], missing=values["missing"])
+            base = XGBModel.from_booster(
+                base, values["features"], missing=values["missing"], sparse=values["sparse"]
+            )
         if base is None:
             return None
         known = [feature.name.lower() for feature in base.description.features]

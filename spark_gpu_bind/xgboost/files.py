@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 from spark_gpu_bind.errors import GpuBindError, ModelFileError
 from spark_gpu_bind.executor import driver_internals
 
-_PREVIOUS = ".previous"
+_PREVIOUS = ".spark-gpu-bind-previous"
 
 
 class FileSystem(Protocol):
@@ -132,23 +132,24 @@ class Folder:
     def replace(self, files: Mapping[str, bytes]) -> None:
         system, path, previous = self._system, self._path, self._path + _PREVIOUS
         draft = f"{path}.draft-{uuid.uuid4().hex[:8]}"
+        set_aside = False
         with self._explaining("write"):
             try:
                 for name, data in files.items():
                     system.write(f"{draft}/{name}", data)
-                if system.exists(previous) and not any(
-                    system.exists(f"{previous}/{name}") for name in files
-                ):
-                    raise OSError(f"{previous} is in the way, and was not written by a save")
                 if system.exists(path):
                     system.delete(previous)
                     system.rename(path, previous)
+                set_aside = True
                 system.rename(draft, path)
             except BaseException:
                 with contextlib.suppress(Exception):
+                    if set_aside:  # an object store copies, so `path` may be half written
+                        system.delete(path)
+                        if system.exists(previous):
+                            system.rename(previous, path)
+                with contextlib.suppress(Exception):
                     system.delete(draft)
-                    if self._current() == previous and system.exists(previous):
-                        system.rename(previous, path)
                 raise
             system.delete(previous)
 

@@ -85,3 +85,11 @@ def explaining_hidden_gpus() -> Iterator[None]:
             "multi-class metrics, and the task has none. Install xgboost-cpu, give tasks a GPU, "
             "or pass disable_default_eval_metric=True."
         ) from None
+
+
+def stored_categories(booster: Any) -> list[list[Any] | None]:
+    if "c" not in (booster.feature_types or ()) or not hasattr(booster, "get_categories"):
+        return []  # XGBoost keeps them from version 3.1
+    stored = booster.get_categories(export_to_arrow=True)
+    pairs = () if stored.empty() else stored.to_arrow()
+    return [None if values is None else values.to_pylist() for _, values in pairs]

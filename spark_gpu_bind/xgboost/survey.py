@@ -29,13 +29,20 @@ def rows_of(store: RowStore, validation: bool) -> Iterator[pa.RecordBatch]:
             yield batch
 
 
-def _label_checksum(labels: pa.Array) -> int:
+def checksum(store: RowStore) -> int:
     """The same however the rows are ordered and split, to tell a checkpoint's table from others."""
-    labels = labels.flatten() if arrays.is_list(labels.type) else labels
-    if arrays.numeric_dtype(labels.type) is None:
-        counts = pc.value_counts(labels).to_pylist()
-        return sum(zlib.crc32(c["values"].encode()) * c["counts"] for c in counts)
-    numbers = labels.to_numpy(zero_copy_only=False).astype(np.float32, copy=False)
+    return sum(_column_checksum(column) for batch in store.batches() for column in batch.columns)
+
+
+def _column_checksum(column: pa.Array) -> int:
+    if arrays.is_vector(column.type):
+        return _column_checksum(column.field("indices")) + _column_checksum(column.field("values"))
+    if arrays.is_list(column.type):
+        return _column_checksum(column.flatten())
+    if arrays.numeric_dtype(column.type) is None:
+        counts = pc.value_counts(column).to_pylist()
+        return sum(zlib.crc32(str(c["values"]).encode()) * c["counts"] for c in counts)
+    numbers = arrays.to_numpy(pa.chunked_array([column]), "", (), np.float32)
     return int(numbers.view(np.uint32).sum(dtype=np.uint64))
 
 
@@ -69,10 +76,9 @@ class Survey:
             open_ended[LABEL] = self.roles[LABEL]
         distinct: dict[str, set[Any]] = {key: set() for key in open_ended}
         nonzero = {alias(n): 0 for n, feature in enumerate(features) if feature.kind == VECTOR}
-        rows = checksum = 0
+        rows = 0
         for batch in rows_of(store, validation=False):
             rows += batch.num_rows
-            checksum += _label_checksum(batch.column(LABEL))
             for key, seen in distinct.items():
                 seen.update(pc.unique(batch.column(key)).drop_null().to_pylist())
                 self._require_few(open_ended[key], seen)
@@ -84,7 +90,6 @@ class Survey:
                     nonzero[alias(n)] += len(entries.values)
         found = {key: list(seen) for key, seen in distinct.items()}
         return {
-            "checksum": checksum,
             "rows": rows,
             "held_out": store.rows - rows,
             "distinct": found,
@@ -92,7 +97,11 @@ class Survey:
         }
 
     def merge(
-        self, features: Sequence[Feature], findings: Sequence[dict[str, Any]], sparse: bool | None
+        self,
+        features: Sequence[Feature],
+        findings: Sequence[dict[str, Any]],
+        sparse: bool | None,
+        settled: bool,
     ) -> tuple[list[Feature], list[Any] | None]:
         """The finished features, and the classes."""
         rows = sum(found["rows"] for found in findings)
@@ -109,7 +118,7 @@ class Survey:
             key, width = alias(position), feature.width or 0
             if key in findings[0]["distinct"]:
                 feature = replace(feature, categories=tuple(vocabulary(key, feature.name)))
-            elif feature.kind == VECTOR and self.features[position].width is None:
+            elif feature.kind == VECTOR and not settled:
                 nonzero = sum(found["nonzero"][key] for found in findings)
                 thin = width > WIDE_VECTOR and nonzero < SPARSE_DENSITY * rows * width
                 feature = replace(feature, zero_is_missing=thin if sparse is None else sparse)

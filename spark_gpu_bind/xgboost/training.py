@@ -21,11 +21,11 @@ from spark_gpu_bind.errors import (
     PreflightError,
     SettingError,
 )
-from spark_gpu_bind.xgboost import library, rounds
+from spark_gpu_bind.xgboost import constraints, library, rounds
 from spark_gpu_bind.xgboost.description import CLASSIFIER, RANKER, Description, booster_facts
 from spark_gpu_bind.xgboost.inputs import LABEL, VALIDATION
 from spark_gpu_bind.xgboost.matrices import MatrixBuilder
-from spark_gpu_bind.xgboost.survey import Survey
+from spark_gpu_bind.xgboost.survey import Survey, checksum
 from spark_gpu_bind.xgboost.tracking import tracker
 
 _TRAINING_BYTES_PER_ROW = 64  # gradients, predictions and row indices
@@ -43,6 +43,7 @@ class Training:
     ports: network.Ports
     start: bytes | None  # a model to continue, or a checkpoint
     known_classes: tuple[Any, ...] | None
+    continues: bool  # whether the features come from a model, and so are settled
     same_fit: bool  # whether a checkpoint in `start` was written by this very fit
 
     def __call__(self, context: RankContext) -> tuple[bytes, Description] | None:
@@ -60,15 +61,16 @@ class Training:
         survey = Survey(self.features, self.roles, classifies, self.values["max_categories"])
         sized = survey.widths(context.peers)
         own = survey.take(context.store, sized) | self._meeting_facts(context, target)
+        own["checksum"] = checksum(context.store) if self.values["checkpoint_dir"] else 0
         findings = context.all_gather(own)
-        features, classes = survey.merge(sized, findings, self.values["sparse"])
+        features, classes = survey.merge(sized, findings, self.values["sparse"], self.continues)
         classes = self._checked_classes(classes)
         if VALIDATION in self.roles and not any(found["held_out"] for found in findings):
             raise DataError("There are no validation rows. Check `validation`, or remove it.")
 
         encoder = Encoder(features, self.values["missing"], target)
         external = self._needs_external_memory(xgb, encoder, findings)
-        parameters = self._parameters(context, classes)
+        parameters = constraints.by_position(self._parameters(context, classes), features)
         options = {name: v for name, v in parameters.items() if name in ("max_bin", "nthread")}
         builder = MatrixBuilder(context, encoder, target, self.roles, classes, external, options)
         self._join(context, xgb, findings[0]["tracker"])
@@ -137,7 +139,9 @@ class Training:
             **self.parameters,
             "device": str(context.device),
         }
-        if parameters["objective"] == "multi:softprob" and classes:
+        if self.start is not None and "objective" not in self.parameters:
+            del parameters["objective"]  # the trees so far keep theirs
+        elif parameters["objective"] == "multi:softprob" and classes:
             parameters["num_class"] = len(classes)
         elif many:
             raise SettingError(
@@ -179,7 +183,7 @@ class Training:
     ) -> tuple[Any, rounds.Rounds]:
         values, start = self.values, None
         if self.start is not None:
-            start = xgb.Booster(model_file=bytearray(self.start))
+            start = _for_category_codes(xgb, self.start)
             state = self._resumed(json.loads(start.attr(rounds.STATE_ATTRIBUTE) or "{}"), state)
             start.set_attr(**{rounds.STATE_ATTRIBUTE: None}, best_iteration=None, best_score=None)
             start.feature_names = None
@@ -237,6 +241,18 @@ def _staying_on_device(xgb: Any, context: RankContext) -> Any:
             return False
 
     return StayOnDevice()
+
+
+def _for_category_codes(xgb: Any, saved: bytes) -> Any:
+    """A booster that remembers pandas categories refuses to train on their codes."""
+    booster = xgb.Booster(model_file=bytearray(saved))
+    if not library.stored_categories(booster):
+        return booster
+    model = json.loads(booster.save_raw("json"))
+    trees = model["learner"]["gradient_booster"]
+    trees = trees.get("gbtree", trees)["model"]
+    trees["cats"] = {key: [] for key in trees["cats"]}
+    return xgb.Booster(model_file=bytearray(json.dumps(model).encode()))
 
 
 def _digest(value: object) -> str:

@@ -7,8 +7,11 @@ from spark_gpu_bind.xgboost import XGBRegressor
 
 
 def test_a_cluster_without_gpus_or_with_dynamic_allocation_is_refused():
-    conf = {"spark.dynamicAllocation.enabled": True, "spark.dynamicAllocation.shuffleTracking.enabled": True}
-    with simulated_cluster(0, conf=conf) as cluster:
+    conf = {
+        "spark.dynamicAllocation.enabled": True,
+        "spark.dynamicAllocation.shuffleTracking.enabled": True,
+    }
+    with simulated_cluster(0, conf=conf):
         with pytest.raises(PreflightError, match=r"spark\.dynamicAllocation\.enabled=false"):
             sgb.run(print)
         with pytest.raises(NoGpuError, match="Spark gives tasks no GPU"):

@@ -13,7 +13,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import ndcg_score
 
 from spark_gpu_bind.errors import DataError, ModelFileError, RankError
-from spark_gpu_bind.xgboost import XGBClassifier, XGBRanker, XGBRegressor
+from spark_gpu_bind.xgboost import XGBClassifier, XGBModel, XGBRanker, XGBRegressor
 
 XY = ["x", "y"]
 
@@ -208,6 +208,28 @@ def test_custom_objective_callback_and_continued_training(engine):
     np.testing.assert_allclose(predicted(continued, table), predicted(straight, table), atol=1e-4)
 
 
+def test_continuing_keeps_a_foreign_models_objective_and_categories(engine):
+    frame = plane().assign(kind=pd.Categorical(list("bca") * 200, list("cab")))
+    frame["label"] = np.exp(frame.x) + (frame.kind == "a") * 5
+    rows = frame[["x", "kind"]]
+    trained = xgb.XGBRegressor(objective="count:poisson", enable_categorical=True, n_estimators=30)
+    base = XGBModel.from_booster(trained.fit(rows, frame.label), categories={"kind": list("cab")})
+    table = engine.table(frame.astype({"kind": str}))
+    model = engine.make(XGBRegressor, xgb_model=base, n_estimators=2, workers=1).fit(table)
+    assert "poisson-nloglik" in model.evals_result["train"]
+    errors = [
+        np.abs(p - frame.label).mean() for p in (predicted(model, table), trained.predict(rows))
+    ]
+    assert errors[0] < errors[1]
+
+
+def test_constraints_take_column_names(engine):
+    values = {"monotone_constraints": {"X": -1}, "interaction_constraints": [["x"], [1]]}
+    model = engine.make(XGBRegressor, workers=1, **values).fit(engine.table(plane()))
+    along_x = np.column_stack([np.linspace(-2, 2, 50), np.zeros(50)])
+    assert (np.diff(plain(model, along_x)) <= 0).all()
+
+
 class Interrupt(xgb.callback.TrainingCallback):
     """Logs each round, and stops the last rank once, in the sixth."""
 
@@ -241,7 +263,7 @@ def test_a_later_fit_resumes_only_on_the_same_rows(engine, tmp_path):
     with pytest.raises(RankError, match="interrupted"):
         estimator.fit(engine.table(plane()))
     with pytest.raises(ModelFileError, match="made from other rows"):
-        estimator.fit(engine.table(plane(seed=1)))
+        estimator.fit(engine.table(plane().assign(x=lambda f: f.x * 2)))
     estimator.fit(engine.table(plane()))
     assert (tmp_path / "rounds").read_text().split() == list("1234565678")
 

@@ -12,6 +12,7 @@ from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.devices import libcuda
+from spark_gpu_bind.executor.header import spark_version
 from spark_gpu_bind.testing import (
     SimulatedMachine,
     simulated_cluster,
@@ -127,6 +128,9 @@ def test_a_cpu_stage_sees_no_gpu_and_a_gpu_stage_then_works(cluster):
         assert with_resources(cluster.spark, visible, 1) == [(4, ())]
 
 
+@pytest.mark.skipif(
+    spark_version() < (4, 0), reason="a stage cannot change the fraction in Spark 3.5"
+)
 def test_fractions_share_a_gpu_and_take_turns_on_an_exclusive_one(cluster, tmp_path):
     used = with_resources(cluster.spark, touch_gpu, 4, barrier=True, gpu=0.5)
     assert sorted(used) == sorted(cluster.machine.uuids[:2] * 2)

@@ -1,5 +1,6 @@
 """Stock Spark: the failures that the hook ends, and `on_gpu` as the way out where it is locked."""
 
+import multiprocessing
 import os
 import queue
 import subprocess
@@ -99,6 +100,24 @@ def test_on_gpu_masks_children_and_wraps_udfs(cluster):
     assert {row[0] for row in cluster.spark.range(0, 16, 1, 16).select(right("id")).collect()} == {
         True
     }
+
+
+def test_on_gpu_is_not_misled_by_earlier_tasks_and_leaves_later_ones_alone(cluster):
+    @sgb.on_gpu
+    def bound():
+        os.environ.update(dict(os.environ))
+        answers = multiprocessing.get_context("fork").Queue()
+        multiprocessing.get_context("fork").Process(target=answers.put, args=["forked"]).start()
+        return touch_gpu() == cluster_uuids[address()], answers.get(timeout=60)
+
+    def childs_mask():
+        return subprocess.check_output(["printenv", "CUDA_VISIBLE_DEVICES"], text=True).strip()
+
+    cluster_uuids = cluster.machine.uuids
+    with workers_inherit(cluster.spark, CUDA_VISIBLE_DEVICES="0,1,2,3"):
+        each_rank(cluster.spark, lambda: os.environ.update(CUDA_VISIBLE_DEVICES="3"))
+        assert each_rank(cluster.spark, bound) == [(True, "forked")] * 4
+        assert each_rank(cluster.spark, childs_mask) == ["0,1,2,3"] * 4
 
 
 def test_on_gpu_works_on_exclusive_gpus_with_worker_reuse_on(cluster, tmp_path):

@@ -44,6 +44,7 @@ def host(tmp_path_factory):
     modules = tmp_path_factory.mktemp("modules")
     (modules / "other_daemon.py").write_text(CHAINED_DAEMON)
     (modules / "pyspark_custom_worker.py").write_text(CUSTOM_WORKER)
+    (modules / "eager.py").write_text("import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)")
     (modules / "future_spark.py").write_text(FUTURE_SPARK)
     conf = {"spark.executorEnv.PYTHONPATH": modules}
     with simulated_cluster(4, master="local[4]", hook=False, conf=conf) as cluster:
@@ -104,6 +105,12 @@ def test_local_tasks_queue_for_exclusive_gpus_and_never_hang(session, host, tmp_
 @pytest.mark.parametrize("setting", ["spark.python.worker.reuse", "spark.python.use.daemon"])
 def test_single_use_workers_are_bound(session, host, setting):
     assert gone(*assert_spread(session({setting: "false"}), host))
+
+
+def test_a_preloaded_module_that_starts_cuda_is_refused(session):
+    spark = session({"spark.executorEnv.SPARK_GPU_BIND_PRELOAD": "json, eager"})
+    with pytest.raises(Exception, match="CUDA would start in the Python daemon"):
+        each_task(spark, touch_gpu, 1)
 
 
 def test_another_daemon_module_is_chained(session, host):

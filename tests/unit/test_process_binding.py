@@ -106,6 +106,11 @@ subprocess.run(touch, env={{k: v for k, v in zero.items() if not k.startswith("C
 subprocess.run(["env", "CUDA_VISIBLE_DEVICES=0", *touch])
 subprocess.run("CUDA_VISIBLE_DEVICES=0 printenv CUDA_VISIBLE_DEVICES >mask", shell=True)
 assert open("mask").read().strip() == os.environ["CUDA_VISIBLE_DEVICES"]
+for form in ('sh -c "CUDA_VISIBLE_DEVICES=0 printenv CUDA_VISIBLE_DEVICES"', ["nice", "env", "CUDA_VISIBLE_DEVICES=0", "printenv", "CUDA_VISIBLE_DEVICES"]):
+    assert subprocess.check_output(form, shell=isinstance(form, str), text=True).strip() == os.environ["CUDA_VISIBLE_DEVICES"]
+subprocess.run(f"PYTHONPATH=. {{sys.executable}} own.py", shell=True)
+os.environ["PYTHONPATH"] = "."; subprocess.run([sys.executable, "own.py"])
+assert __import__("pickle").dumps(os.system)
 os.system("export CUDA_VISIBLE_DEVICES=0; " + " ".join(touch))
 os.waitpid(os.posix_spawn(touch[0], touch, zero), 0)
 subprocess.run([sys.executable, "own.py"])
@@ -116,7 +121,7 @@ del os.environ["OWN_SITE"]
 subprocess.run([sys.executable, "-c", "import os; os.environ['OWN_SITE']"], check=True)
 """
     variables = {"LOCAL_RANK": "2", "SPARK_GPU_BIND_MASK_STYLE": style, "PYTHONPATH": str(tmp_path)}
-    assert python(BIND + code, machine, **variables).stdout.split() == [machine.uuids[2]] * 10
+    assert python(BIND + code, machine, **variables).stdout.split() == [machine.uuids[2]] * 12
 
 
 def test_writing_another_gpu_is_an_error(machine):
