@@ -1,6 +1,6 @@
 """What the hook costs a trivial task, and what it saves a short GPU task."""
 
-SLOTS, TRIVIAL_TASKS, GPU_TASKS = 4, 1000, 40
+SLOTS, TRIVIAL_TASKS, GPU_TASKS = 4, 400, 40
 
 
 def overhead(bench):
