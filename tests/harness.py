@@ -22,6 +22,12 @@ COMMAND = [sys.executable, "-m", "spark_gpu_bind.cli.main"]
 PRINT_GPU = "from spark_gpu_bind.testing.touch import touch_gpu; print(touch_gpu())"
 
 
+def xgboost_before(*version):
+    import xgboost
+
+    return tuple(map(int, xgboost.__version__.split(".")[:2])) < version
+
+
 def environment(machine=None, **extra):
     kept = {k: v for k, v in os.environ.items() if k not in (MASK, HIDDEN_MASK)}
     return kept | (machine.environment() if machine else {}) | extra

@@ -14,7 +14,7 @@ from spark_gpu_bind.xgboost.description import booster_facts
 
 def _examine(saved: bytes, best_round_only: bool) -> dict[str, Any]:
     xgb = library.xgboost()
-    booster = xgb.Booster(model_file=bytearray(saved))
+    booster = library.load_booster(saved)
     learner = json.loads(booster.save_config())["learner"]
     if learner["gradient_booster"]["name"] == "gblinear":
         raise ValueError("it is a gblinear model, and only trees are supported.")

@@ -27,8 +27,16 @@ def require_version(library: Any, least: tuple[int, int], feature: str) -> None:
     if tuple(map(int, re.findall(r"\d+", library.__version__)[:2])) < least:
         raise SettingError(
             f"{feature} needs XGBoost {least[0]}.{least[1]} or newer, and this is "
-            f"{library.__version__}. Upgrade it on the executors."
+            f"{library.__version__}. Upgrade it on the driver and the executors."
         )
+
+
+def load_booster(saved: bytes) -> Any:
+    library = xgboost()
+    # Older versions read the list of base scores as 0.5, and predict other numbers without a word.
+    if re.search(rb'(?s)base_score(SL.{8}|":\s*")\[', saved):
+        require_version(library, (3, 1), "A model that XGBoost 3.1 or newer saved")
+    return library.Booster(model_file=bytearray(saved))
 
 
 def array_format(device: Device) -> NumpyFormat:

@@ -57,7 +57,7 @@ class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
 
     def get_booster(self) -> Any:
         """A new xgboost.Booster, on the CPU."""
-        return library.xgboost().Booster(model_file=bytearray(self.saved_booster))
+        return library.load_booster(self.saved_booster)
 
     @property
     def classes(self) -> list[Any] | None:

@@ -66,7 +66,7 @@ class Prediction:
         saved = self.booster if isinstance(self.booster, bytes) else self.booster.value
         task = TaskContext.get()
         with library.refusing_fallback(device):
-            booster = library.xgboost().Booster(model_file=bytearray(saved))
+            booster = library.load_booster(saved)
             booster.set_param({"device": str(device), "nthread": task.cpus() if task else 1})
             library.require_on(device, booster)
         return booster

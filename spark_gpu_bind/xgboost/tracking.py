@@ -89,7 +89,13 @@ def tracker(
         env={**os.environ, MASK: ""},
     ) as process:
         try:
-            yield (running := Tracker(process, advertised, seconds))
+            running = Tracker(process, advertised, seconds)
+            if port not in (0, running.worker_args()["dmlc_tracker_port"]):
+                raise TrackerError(
+                    "This XGBoost's tracker ignores the port that it is given, as version 2.1 "
+                    "does. Upgrade XGBoost, or leave `ports` out."
+                )
+            yield running
             running.raise_if_failed()
         finally:
             process.kill()

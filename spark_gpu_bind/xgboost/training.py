@@ -183,7 +183,7 @@ class Training:
     ) -> tuple[Any, rounds.Rounds]:
         values, start = self.values, None
         if self.start is not None:
-            start = _for_category_codes(xgb, self.start)
+            start = _for_category_codes(self.start)
             state = self._resumed(json.loads(start.attr(rounds.STATE_ATTRIBUTE) or "{}"), state)
             start.set_attr(**{rounds.STATE_ATTRIBUTE: None}, best_iteration=None, best_score=None)
             start.feature_names = None
@@ -243,16 +243,16 @@ def _staying_on_device(xgb: Any, context: RankContext) -> Any:
     return StayOnDevice()
 
 
-def _for_category_codes(xgb: Any, saved: bytes) -> Any:
+def _for_category_codes(saved: bytes) -> Any:
     """A booster that remembers pandas categories refuses to train on their codes."""
-    booster = xgb.Booster(model_file=bytearray(saved))
+    booster = library.load_booster(saved)
     if not library.stored_categories(booster):
         return booster
     model = json.loads(booster.save_raw("json"))
     trees = model["learner"]["gradient_booster"]
     trees = trees.get("gbtree", trees)["model"]
     trees["cats"] = {key: [] for key in trees["cats"]}
-    return xgb.Booster(model_file=bytearray(json.dumps(model).encode()))
+    return library.load_booster(json.dumps(model).encode())
 
 
 def _digest(value: object) -> str:

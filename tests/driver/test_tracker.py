@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import gone, started
+from harness import gone, started, xgboost_before
 
 from spark_gpu_bind.distributed.network import free_port
 from spark_gpu_bind.errors import SettingError, TrackerError
@@ -34,12 +34,16 @@ def has_ipv6():
 def test_workers_meet_through_a_tracker_that_sees_no_gpu(host, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     port = free_port(host, "24000-24500")
+    if xgboost_before(3, 0):
+        with pytest.raises(TrackerError, match="ignores the port"):
+            tracker(2, host=host, ports=port).__enter__()
+        port = None
     with tracker(2, host=host, ports=port) as running:
         assert (
             b"\0CUDA_VISIBLE_DEVICES=\0"
             in b"\0" + Path(f"/proc/{running.pid}/environ").read_bytes()
         )
-        assert running.worker_args()["dmlc_tracker_port"] == port
+        assert port in (None, running.worker_args()["dmlc_tracker_port"])
         code = SUM_RANKS.format(arguments=running.worker_args())
         with started(code) as first, started(code) as second:
             assert [worker.stdout.read().split()[-1] for worker in (first, second)] == ["3", "3"]

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
+from harness import xgboost_before
 from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, MulticlassClassificationEvaluator
 from pyspark.ml.feature import SQLTransformer, VectorAssembler
@@ -80,6 +81,10 @@ def test_a_model_of_format_1_opens_whole(engine):
     loaded = XGBModel.load(FORMAT_1)
     expected = json.loads((FORMAT_1 / "expected.json").read_text())
     table = engine.spark.createDataFrame(expected["rows"], "age double, plan string")
+    if xgboost_before(3, 1):  # it would misread the base score
+        with pytest.raises(Exception, match=r"needs XGBoost 3\.1 or newer"):
+            chances(loaded, table, device=engine.device)
+        return
     assert chances(loaded, table, device=engine.device) == pytest.approx(expected["yes"], abs=1e-6)
     assert loaded.classes == ["no", "yes"]
     assert len(loaded.evals_result["train"]["logloss"]) == 4

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
+from harness import xgboost_before
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 from scipy.sparse import random as sparse_random
@@ -125,6 +126,7 @@ def test_early_stopping_keeps_the_best_round(engine, as_column):
     assert error == pytest.approx(min(scores), rel=1e-4)
 
 
+@pytest.mark.skipif(xgboost_before(3, 0), reason="needs XGBoost 3.0")
 def test_external_memory_and_spilling_train_the_same_model(engine):
     table = engine.table(plane(3000))
     common = {"balance": False, "validation": engine.table(plane(seed=1)).repartition(2)}
