@@ -44,6 +44,10 @@ def added_columns(
     return [(values[name], make()) for name, make in makers.items() if values[name]]
 
 
+def _position(array: Column, element: Column) -> Column:
+    return F.call_function("array_position", array, element)  # Spark 3.5's wrapper takes no column
+
+
 def _classifier_columns(
     model: Description, result: Callable[[str], Column], table: Columns
 ) -> dict[str, Callable[[], Column]]:
@@ -62,7 +66,7 @@ def _classifier_columns(
         decided = F.array(*((value[n] > 0.5).cast("double") for n in range(model.outputs)))
         return makers | {"prediction_col": lambda: decided}
 
-    index = (value > 0.5) if binary else F.array_position(value, F.array_max(value)) - 1
+    index = (value > 0.5) if binary else _position(value, F.array_max(value)) - 1
     classes = list(model.classes)
     numeric = all(type(c) in (int, float) and abs(c) <= _EXACT_IN_DOUBLE for c in classes)
     if numeric and classes == list(range(len(classes))):
@@ -79,6 +83,6 @@ def _classifier_columns(
         convert = (
             label.try_cast if hasattr(Column, "try_cast") else label.cast
         )  # Spark 4 would raise
-        position = F.array_position(labels, convert(kind))
+        position = _position(labels, convert(kind))
         makers["label_index_col"] = lambda: F.when(position > 0, position - 1).cast("double")
     return makers
