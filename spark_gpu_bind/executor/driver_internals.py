@@ -12,10 +12,6 @@ def is_connect(spark: SparkSession) -> bool:
     return type(spark).__module__.startswith("pyspark.sql.connect")
 
 
-def connect_server_host(spark: Any) -> str:
-    return str(spark.client.host)
-
-
 def builder_options(builder: SparkSession.Builder) -> dict[str, Any]:
     """The builder's own dictionary: changes to it count."""
     return builder._options
