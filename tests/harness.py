@@ -6,6 +6,7 @@ import os
 import runpy
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import types
@@ -95,7 +96,15 @@ def each_task(spark, function, tasks=4):
 def each_rank(spark, function, tasks=4):
     """As `each_task`, with all tasks at once, so that each GPU gets one."""
     ranks = spark.sparkContext.parallelize([], tasks).barrier()
-    return ranks.mapPartitions(lambda rows: [*rows, function()]).collect()
+    with tempfile.TemporaryDirectory() as arrivals:
+
+        def rank(rows):
+            # Spark only launches them together: on a busy host, one can end before another starts.
+            Path(arrivals, str(os.getpid())).touch()
+            assert eventually(lambda: len(os.listdir(arrivals)) == tasks)
+            return [*rows, function()]
+
+        return ranks.mapPartitions(rank).collect()
 
 
 def executor_folder(spark):

@@ -83,7 +83,7 @@ def test_addresses_resolve_inside_an_inherited_mask(cluster, mask, reading, indi
 )
 def test_what_cannot_be_bound_is_refused(spark, variables, message):
     with workers_inherit(spark, **variables), pytest.raises(Exception, match=message):
-        each_rank(spark, lambda: time.sleep(1), 2)
+        each_rank(spark, touch_gpu, 2)
 
 
 def test_an_empty_address_is_refused_before_user_code(spark, tmp_path):

@@ -78,10 +78,15 @@ def test_on_gpu_places_threads_and_pools_that_outlive_a_task(cluster):
         used |= {sgb.cached("gpu", touch_gpu), sgb.assignment().device.uuid}
         yield os.getpid(), address(), used
 
-    results = cluster.spark.sparkContext.parallelize([], 40).mapPartitions(everywhere).collect()
-    assert all(used == {cluster.machine.uuids[given]} for _, given, used in results)
-    workers = {pid for pid, _, _ in results}
-    assert len({(pid, given) for pid, given, _ in results}) > len(workers)  # some changed GPU
+    # Four at once put a worker on each GPU. A lone task then gets the first GPU, in any worker.
+    placed = set()
+    for tasks in [4, 1, 1] * 20:
+        for pid, given, used in each_rank(cluster.spark, lambda: next(everywhere([])), tasks):
+            assert used == {cluster.machine.uuids[given]}
+            placed.add((pid, given))
+        if len(placed) > len(dict(placed)):
+            return
+    pytest.fail("No worker was reused on another GPU, so nothing was shown.")
 
 
 def test_on_gpu_masks_children_and_wraps_udfs(cluster):

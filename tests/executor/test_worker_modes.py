@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 import venv
 from pathlib import Path
 
@@ -72,7 +71,7 @@ def observe():
 
 
 def assert_spread(spark, host, mark=None):
-    results = each_rank(spark, lambda: (observe(), time.sleep(0.5))[0])
+    results = each_rank(spark, observe)
     assert sorted(result[:3] for result in results) == sorted((u, ["0"], mark) for u in host.uuids)
     return [result[3] for result in results]
 
@@ -88,9 +87,7 @@ def test_local_mode_leases_gpus_even_with_amounts_that_would_hang(session, host)
         f"import spark_gpu_bind as s; s.bind_process(); {PRINT_GPU}; input()", host
     ) as other:
         taken = other.stdout.readline().strip()
-        assert set(each_rank(spark, lambda: time.sleep(0.5) or touch_gpu(), 3)) == set(
-            host.uuids
-        ) - {taken}
+        assert set(each_rank(spark, touch_gpu, 3)) == set(host.uuids) - {taken}
 
 
 def test_local_tasks_queue_for_exclusive_gpus_and_never_hang(session, host, tmp_path):
@@ -99,7 +96,7 @@ def test_local_tasks_queue_for_exclusive_gpus_and_never_hang(session, host, tmp_
     with workers_inherit(spark, SIMULATED_GPU_MACHINE=str(tmp_path)):
         assert set(each_task(spark, touch_gpu, 8)) == set(machine.uuids)
         with pytest.raises(Exception, match="was leased to others"):
-            each_rank(spark, lambda: time.sleep(30), 3)
+            each_rank(spark, touch_gpu, 3)
 
 
 @pytest.mark.parametrize("setting", ["spark.python.worker.reuse", "spark.python.use.daemon"])
