@@ -3,9 +3,10 @@
 Partitions are packed into Arrow blocks in parallel, and Spark shuffles the blocks, not the rows.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -15,13 +16,15 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_schema
 
-from spark_gpu_bind.data import parquet_reader
-from spark_gpu_bind.data.parquet_plan import ParquetSource
+from spark_gpu_bind.data import blocks, parquet_reader
+from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, ParquetSource, parquet_source
 from spark_gpu_bind.data.regroup import regroup_within
-from spark_gpu_bind.data.store import RowStore, deserialize, serialize
+from spark_gpu_bind.data.shuffle_keys import shuffle_keys
+from spark_gpu_bind.data.store import RowStore
 
 BLOCK_BYTES = 4 << 20
-_BLOCKS = "key int, position long, block binary"
+PACKING_BYTES = 64 << 20  # that a packing task holds in memory; the rest waits on local disk
+_ROWS_PER_BATCH = "spark.sql.execution.arrow.maxRecordsPerBatch"
 _ROUTE = "spark_gpu_bind_rank"
 Batches = Iterator[pa.RecordBatch]
 
@@ -37,36 +40,61 @@ def no_rows(spark: SparkSession, workers: int) -> Delivery:
     return Delivery(spark.range(0, workers, 1, workers), pa.schema([]), _receive_nothing)
 
 
-def from_parquet(spark: SparkSession, source: ParquetSource, workers: int) -> Delivery:
-    receive = functools.partial(_receive_parquet, source, workers)
-    return Delivery(no_rows(spark, workers).tickets, source.schema, receive)
+def from_parquet(
+    frame: DataFrame, columns: Mapping[str, str], workers: int, balance: bool
+) -> Delivery | None:
+    """`columns` maps new names to the frame's. None if only Spark can read them."""
+    if (source := parquet_source(frame, columns, by_address=not balance)) is None:
+        return None
+    if balance and not source.filtered:
+        receive = functools.partial(_receive_parquet, source, workers)
+        return Delivery(no_rows(frame.sparkSession, workers).tickets, source.schema, receive)
+    read = functools.partial(parquet_reader.look_up, source)
+    return _shuffled(frame.select(*ROW_ADDRESS), read, source.schema, workers, balance)
 
 
 def by_shuffle(
     frame: DataFrame,
     workers: int,
-    *,
-    balance: bool = True,
+    balance: bool,
     together: Column | None = None,
     check: Callable[[pa.RecordBatch], None] | None = None,
 ) -> Delivery:
     """Rows with one value of `together` stay on one rank. `check` may refuse a batch early."""
     schema = to_arrow_schema(frame.schema)
-    if routed := together is not None:
+    if together is not None:
         frame = frame.withColumn(_ROUTE, F.pmod(F.xxhash64(together), F.lit(workers)))
     names = frame.columns
-    frame = frame.toDF(*(f"c{n}" for n in range(len(names))))  # mapInArrow trips over dots
+
+    def read(batches: Batches) -> Batches:
+        for batch in (pa.record_batch(batch.columns, names) for batch in batches):
+            if check:
+                check(batch)
+            yield batch
+
+    plain = frame.toDF(*(f"c{n}" for n in range(len(names))))  # mapInArrow trips over dots
+    return _shuffled(plain, read, schema, workers, balance)
+
+
+def _shuffled(
+    frame: DataFrame,
+    read: Callable[[Batches], Batches],
+    schema: pa.Schema,
+    workers: int,
+    balance: bool,
+) -> Delivery:
+    """`read` turns the frame's batches into rows of `schema`, which a route may follow."""
     keys = shuffle_keys(workers)
+    piece_size = blocks.piece_bytes(int(str(frame.sparkSession.conf.get(_ROWS_PER_BATCH))))
 
     def pack(batches: Batches) -> Batches:
         partition = context.partitionId() if (context := TaskContext.get()) else 0
         positions = itertools.count(partition << 32)
         turn = partition
-        for table in regroup_within(batches, 1 << 30, BLOCK_BYTES * min(workers, 16)):
-            (batch,) = table.rename_columns(names).combine_chunks().to_batches()
-            if check:
-                check(batch)
-            if routed:
+        tables = regroup_within(read(batches), 1 << 30, BLOCK_BYTES * min(workers, 16))
+        whole = (batch for table in tables for batch in table.combine_chunks().to_batches())
+        for batch in _after_the_last(whole, schema):
+            if batch.num_columns > len(schema):
                 shares = _by_route(batch, workers)
             elif balance:
                 shares = _evenly(batch, workers, turn)
@@ -75,14 +103,25 @@ def by_shuffle(
                 shares = {partition % workers: batch}
             for rank, share in shares.items():
                 if share.num_rows:
-                    yield _block(keys[rank], next(positions), serialize(share))
+                    yield blocks.cut(share, keys[rank], next(positions), piece_size)
 
-    # A row for each rank, or Spark would drop the stage when the input is empty.
+    # An empty piece for each rank, or Spark would drop the stage when the input is empty.
     tickets = frame.sparkSession.range(0, 1, 1, 1).select(
-        F.explode(F.array(*map(F.lit, keys))), F.lit(-1).cast("long"), F.lit(None).cast("binary")
+        F.explode(F.array(*map(F.lit, keys))), F.lit(-1), F.lit(0), F.lit(0), F.lit(b"")
     )
-    blocks = frame.mapInArrow(pack, _BLOCKS).union(tickets)
-    return Delivery(blocks.repartition(workers, "key"), schema, _receive_blocks)
+    pieces = frame.mapInArrow(pack, blocks.SCHEMA).union(tickets)
+    return Delivery(pieces.repartition(workers, "key"), schema, _receive_blocks)
+
+
+def _after_the_last(batches: Batches, schema: pa.Schema) -> Batches:
+    """The same batches, once all have been read.
+
+    Some Linux kernels stall a loopback connection for good when both its directions are full.
+    """
+    with contextlib.closing(RowStore(schema, PACKING_BYTES)) as held:
+        for order, batch in enumerate(batches):
+            held.add(order, batch)
+        yield from held.batches()
 
 
 def _evenly(batch: pa.RecordBatch, workers: int, turn: int) -> dict[int, pa.RecordBatch]:
@@ -98,23 +137,14 @@ def _by_route(batch: pa.RecordBatch, workers: int) -> dict[int, pa.RecordBatch]:
     return {rank: rows.filter(pc.equal(batch.column(_ROUTE), rank)) for rank in range(workers)}
 
 
-def _block(key: int, position: int, data: pa.Buffer) -> pa.RecordBatch:
-    offsets = pa.array([0, data.size], pa.int32()).buffers()[1]
-    block = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, data])
-    columns = [pa.array([key], pa.int32()), pa.array([position], pa.int64()), block]
-    return pa.record_batch(columns, ["key", "position", "block"])
-
-
 def _receive_nothing(batches: Batches, rank: int, store: RowStore) -> None:
     for _ in batches:
         pass
 
 
 def _receive_blocks(batches: Batches, rank: int, store: RowStore) -> None:
-    for batch in batches:
-        for position, block in zip(batch.column("position"), batch.column("block"), strict=True):
-            if block.is_valid:
-                store.add(position.as_py(), deserialize(block.as_buffer()))
+    for position, block in blocks.joined(batches):
+        store.add(position, block)
 
 
 def _receive_parquet(
@@ -124,28 +154,3 @@ def _receive_parquet(
     threads = context.cpus() if (context := TaskContext.get()) else 1
     for position, batch in enumerate(parquet_reader.share(source, rank, workers, threads)):
         store.add(position, batch)
-
-
-def shuffle_keys(workers: int) -> list[int]:
-    """For each partition, an integer that Spark's hash partitioning sends there."""
-    keys: dict[int, int] = {}
-    candidates = itertools.count()
-    while len(keys) < workers:
-        key = next(candidates)
-        keys.setdefault(spark_hash(key) % workers, key)
-    return [keys[rank] for rank in range(workers)]
-
-
-def spark_hash(value: int) -> int:
-    """Spark SQL's hash() of an int: 32-bit MurmurHash3 with seed 42."""
-    bits = 0xFFFFFFFF
-
-    def rotated(word: int, by: int) -> int:
-        return (word << by | word >> (32 - by)) & bits
-
-    word = rotated(value * 0xCC9E2D51 & bits, 15) * 0x1B873593 & bits
-    state = (rotated(42 ^ word, 13) * 5 + 0xE6546B64) & bits ^ 4
-    state = (state ^ state >> 16) * 0x85EBCA6B & bits
-    state = (state ^ state >> 13) * 0xC2B2AE35 & bits
-    state ^= state >> 16
-    return state - (state >> 31 << 32)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -14,11 +13,11 @@ from pyspark.sql.types import ArrayType, DataType
 
 from spark_gpu_bind.data.columns import Columns, column
 from spark_gpu_bind.executor import driver_internals
+from spark_gpu_bind.executor.file_scan import FileScan, file_scan
 from spark_gpu_bind.executor.header import spark_version
 
 MAX_FILES = 2000  # the driver reads each footer
 ROW_ADDRESS = ("_metadata.file_path", "_metadata.row_index")
-_PARQUET_FORMAT = "org.apache.spark.sql.execution.datasources.parquet.ParquetFileFormat"
 _SAME_IN_BOTH_READERS = {
     "boolean": pa.bool_(),
     "tinyint": pa.int8(),
@@ -49,6 +48,7 @@ class ParquetSource:
     files: tuple[ParquetFile, ...]
     stored_names: tuple[str, ...]  # for each field of `schema`
     schema: pa.Schema
+    filtered: bool  # if so, only Spark can say which rows count, by their ROW_ADDRESS
 
 
 def local_path(uri: str) -> str | None:
@@ -66,38 +66,32 @@ def has_columns(stored: pa.Schema, names: tuple[str, ...], wanted: pa.Schema) ->
     return unique and all(types.get(n) == t for n, t in zip(names, wanted.types, strict=True))
 
 
-def plain_parquet(frame: DataFrame, columns: Mapping[str, str]) -> ParquetSource | None:
-    """`columns` maps new names to the frame's. None unless the frame is a bare scan of them."""
-    spark = frame.sparkSession
-    if driver_internals.is_connect(spark) or frame.isStreaming or not columns:
-        return None
-    if any(str(spark.conf.get(key)).lower() == "true" for key in _SETTINGS_THAT_CHANGE_ROWS):
-        return None
+def parquet_source(
+    frame: DataFrame, columns: Mapping[str, str], by_address: bool
+) -> ParquetSource | None:
+    """`columns` maps new names to the frame's. None unless they come unchanged from the files.
+
+    `by_address` demands that Spark can give each row's ROW_ADDRESS, as a filtered source does.
+    """
     in_frame = {field.name: field.dataType for field in frame.schema}
     types = [_arrow_type(in_frame[name]) for name in columns.values()]
-    if any(kind is None for kind in types):
+    if not types or any(kind is None for kind in types):
         return None
     names, schema = tuple(columns.values()), pa.schema(zip(columns, types, strict=True))
-    plan = _under_column_picking(frame, names)
-    if not _is_parquet_scan(plan) or not 0 < len(uris := frame.inputFiles()) <= MAX_FILES:
+    scan = _scan_under(frame, names)
+    if not (scan and scan.is_parquet_folder and scan.options <= _HARMLESS_OPTIONS):
         return None
-    if len(uris) != len(plan.relation().inputFiles()):
-        return None  # a file that was given twice is read twice
+    setting = frame.sparkSession.conf.get
+    if any(str(setting(key)).strip().lower() == "true" for key in _SETTINGS_THAT_CHANGE_ROWS):
+        return None
+    if (by_address or scan.filtered) and not _has_row_addresses(frame):
+        return None
+    if not 0 < scan.file_count <= MAX_FILES or len(uris := frame.inputFiles()) != scan.file_count:
+        return None
     files = [_describe(local_path(uri), names, schema) for uri in sorted(uris)]
-    if not all(files) or sum(f.size for f in files if f) != plan.relation().sizeInBytes():
+    if not all(files) or sum(file.size for file in files if file) != scan.total_bytes:
         return None
-    return ParquetSource(tuple(filter(None, files)), names, schema)
-
-
-def addressable_parquet(frame: DataFrame, columns: Mapping[str, str]) -> ParquetSource | None:
-    """As `plain_parquet`, where Spark can also give each row's ROW_ADDRESS."""
-    if "_metadata" in Columns(frame) or not (source := plain_parquet(frame, columns)):
-        return None
-    try:
-        frame.select(*ROW_ADDRESS)
-    except AnalysisException:  # a view hides where its rows came from
-        return None
-    return source
+    return ParquetSource(tuple(filter(None, files)), names, schema, scan.filtered)
 
 
 def with_row_input(frame: DataFrame, names: Sequence[str]) -> DataFrame:
@@ -106,19 +100,26 @@ def with_row_input(frame: DataFrame, names: Sequence[str]) -> DataFrame:
     Straight over a file scan, Spark 4.2 evaluates the expression on columnar batches, at under
     half the speed. A filter that keeps every row steers it off that path.
     """
-    spark = frame.sparkSession
-    if driver_internals.is_connect(spark) or frame.isStreaming or spark_version() < (4, 2):
-        return frame
-    if _kind(_under_column_picking(frame, names)) != "LogicalRelation":
+    if spark_version() < (4, 2) or not (scan := _scan_under(frame, names)) or scan.filtered:
         return frame
     return frame.where(column(names[0]).isNull() | column(names[0]).isNotNull())
 
 
-def _under_column_picking(frame: DataFrame, names: Sequence[str]) -> Any:
-    plan = driver_internals.optimized_plan(frame)
-    if _kind(plan) == "Project" and not _only_picks_columns(plan):
-        plan = driver_internals.optimized_plan(frame.select(*map(column, set(names))))
-    return plan.child() if _kind(plan) == "Project" and _only_picks_columns(plan) else plan
+def _scan_under(frame: DataFrame, names: Sequence[str]) -> FileScan | None:
+    if driver_internals.is_connect(frame.sparkSession) or frame.isStreaming:
+        return None
+    # The frame as it is comes first, since each chosen column costs a call into the JVM.
+    return file_scan(frame) or file_scan(frame.select(*map(column, set(names))))
+
+
+def _has_row_addresses(frame: DataFrame) -> bool:
+    if "_metadata" in Columns(frame):
+        return False
+    try:
+        frame.select(*ROW_ADDRESS)
+    except AnalysisException:  # a view hides where its rows came from
+        return False
+    return True
 
 
 def _arrow_type(data_type: DataType) -> pa.DataType | None:
@@ -126,32 +127,6 @@ def _arrow_type(data_type: DataType) -> pa.DataType | None:
         element = _SAME_IN_BOTH_READERS.get(data_type.elementType.simpleString())
         return None if element is None else pa.list_(element)
     return _SAME_IN_BOTH_READERS.get(data_type.simpleString())
-
-
-def _kind(node: Any) -> str:
-    return str(node.getClass().getSimpleName())
-
-
-def _only_picks_columns(project: Any) -> bool:
-    return bool(project.outputSet().subsetOf(project.child().outputSet()))
-
-
-def _is_parquet_scan(plan: Any) -> bool:
-    if _kind(plan) != "LogicalRelation" or _kind(relation := plan.relation()) != "HadoopFsRelation":
-        return False
-    options = relation.options().keys().mkString("\n").lower().split()
-    return (
-        relation.fileFormat().getClass().getName() == _PARQUET_FORMAT
-        and _kind(relation.location()) == "InMemoryFileIndex"
-        and relation.bucketSpec().isEmpty()
-        and _HARMLESS_OPTIONS.issuperset(options)
-        # Spark takes a partition column from the path, even where the file has it too.
-        and not set(relation.partitionSchema().fieldNames()) & _stored_names(relation)
-    )
-
-
-def _stored_names(relation: Any) -> set[str]:
-    return set(relation.dataSchema().fieldNames()) if relation.partitionSchema().size() else set()
 
 
 def _describe(path: str | None, names: tuple[str, ...], schema: pa.Schema) -> ParquetFile | None:

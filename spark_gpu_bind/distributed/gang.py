@@ -14,7 +14,6 @@ from pyspark.sql import functions as F
 
 from spark_gpu_bind.data import delivery
 from spark_gpu_bind.data.columns import Columns, column, is_vector
-from spark_gpu_bind.data.parquet_plan import plain_parquet
 from spark_gpu_bind.distributed.channel import Message, Server
 from spark_gpu_bind.distributed.context import RankContext
 from spark_gpu_bind.distributed.monitor import Monitor
@@ -70,13 +69,13 @@ def run(
         return launch(fn, delivery.no_rows(spark, options.workers), options)
     columns = Columns(df)
     names = {field.name: columns.find(field.name, "input").name for field in columns.fields}
-    if source := direct_read and balance and plain_parquet(df, names):
-        return launch(fn, delivery.from_parquet(df.sparkSession, source, options.workers), options)
+    if direct := direct_read and delivery.from_parquet(df, names, options.workers, balance):
+        return launch(fn, direct, options)
     vectors = {
         f.name: F.unwrap_udt(column(f.name)) for f in columns.fields if is_vector(f.dataType)
     }
     rows = df.select(*(vectors.get(name, column(name)).alias(name) for name in names))
-    return launch(fn, delivery.by_shuffle(rows, options.workers, balance=balance), options)
+    return launch(fn, delivery.by_shuffle(rows, options.workers, balance), options)
 
 
 def launch(

@@ -18,7 +18,7 @@ from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.binding.cache import cached_on
 from spark_gpu_bind.data import arrays, formats, parquet_reader
 from spark_gpu_bind.data.columns import Columns, column
-from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, ParquetSource, addressable_parquet
+from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, ParquetSource, parquet_source
 from spark_gpu_bind.data.regroup import regroup_within
 from spark_gpu_bind.data.udf import on_compute_thread, overlapped, stream_udf
 from spark_gpu_bind.driver.jobs import active_session
@@ -74,7 +74,7 @@ class PredictUdf:
         """`frame.withColumn(name, self(*columns))`, but tasks may read Parquet themselves."""
         known = Columns(frame)
         stored = {f"input{n}": known.find(given, "input").name for n, given in enumerate(columns)}
-        source = addressable_parquet(frame, stored) if direct_read else None
+        source = parquet_source(frame, stored, by_address=True) if direct_read else None
         inputs = [column(found) for found in stored.values()]
         return frame.withColumn(name, self._column(frame.sparkSession, inputs, source, columns))
 

@@ -5,7 +5,7 @@ import subprocess
 from typing import Any
 
 from pyspark import SparkConf, SparkContext
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
 
 def is_connect(spark: SparkSession) -> bool:
@@ -77,7 +77,3 @@ def executor_count(spark: SparkSession) -> int:
 
 def hadoop_configuration(spark: SparkSession) -> Any:
     return spark._jsparkSession.sessionState().newHadoopConf()
-
-
-def optimized_plan(frame: DataFrame) -> Any:
-    return frame._jdf.queryExecution().optimizedPlan()

@@ -14,7 +14,6 @@ from pyspark.sql import types as T
 from spark_gpu_bind.data import delivery, features
 from spark_gpu_bind.data.columns import Columns, column
 from spark_gpu_bind.data.features import Feature
-from spark_gpu_bind.data.parquet_plan import plain_parquet
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.xgboost.description import CLASSIFIER, RANKER
 
@@ -42,7 +41,7 @@ def prepare(
     """`known` are the features of a model that training continues."""
     if frame.isStreaming:
         raise DataError("A streaming DataFrame has no end. Train on a static one.")
-    columns, held_out = Columns(frame), values[VALIDATION]
+    columns, held_out, balance = Columns(frame), values[VALIDATION], values["balance"]
     if (task == RANKER) != (values[GROUP] is not None):
         raise SettingError(
             "XGBRanker needs `group`, its column of query ids; the others take none."
@@ -69,18 +68,16 @@ def prepare(
         titles[VALIDATION] = VALIDATION
     elif held_out is not None and not isinstance(held_out, str):
         raise SettingError("validation must be a DataFrame, or the name of a boolean column.")
-    elif values["direct_read"] and values["balance"] and task != RANKER and len(roles[LABEL]) == 1:
+    elif values["direct_read"] and task != RANKER and len(roles[LABEL]) == 1:
         stored = features.stored_columns(found, fields)
         role_columns = {role: group[0].name for role, group in roles.items()}
-        if source := stored and plain_parquet(frame, stored | role_columns):
-            rows = delivery.from_parquet(frame.sparkSession, source, workers)
-            return Inputs(tuple(found), titles, rows)
+        direct = stored and delivery.from_parquet(frame, stored | role_columns, workers, balance)
+        if direct:
+            return Inputs(tuple(found), titles, direct)
 
     together = F.col(GROUP) if task == RANKER else None
     check = functools.partial(require_complete, titles)
-    rows = delivery.by_shuffle(
-        selected, workers, balance=values["balance"], together=together, check=check
-    )
+    rows = delivery.by_shuffle(selected, workers, balance, together, check)
     return Inputs(tuple(found), titles, rows)
 
 

@@ -15,7 +15,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from spark_gpu_bind import settings
 from spark_gpu_bind.data import features
 from spark_gpu_bind.data.columns import Columns, column
-from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, addressable_parquet, with_row_input
+from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, parquet_source, with_row_input
 from spark_gpu_bind.data.udf import stream_udf
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import DataError, SettingError
@@ -112,7 +112,7 @@ class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
         stored = values["direct_read"] and features.stored_columns(found, fields)
         if stored and margin:
             stored[MARGIN] = margin.name
-        source = addressable_parquet(dataset, stored) if stored else None
+        source = parquet_source(dataset, stored, by_address=True) if stored else None
         inputs = (
             [*map(F.col, ROW_ADDRESS)] if source else features.projection(found, fields) + margins
         )

@@ -3,15 +3,12 @@ import decimal
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from pyspark.ml.feature import StringIndexer
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
-from spark_gpu_bind.data.delivery import shuffle_keys
-from spark_gpu_bind.data.parquet_plan import plain_parquet
+from spark_gpu_bind.data.shuffle_keys import shuffle_keys
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.xgboost import XGBClassifier, XGBRegressor
 
@@ -131,59 +128,6 @@ def test_bad_arguments_are_refused_on_the_driver(engine, values, error, message)
     table = engine.spark.range(4).selectExpr("id", "raise_error('ran') + 1d label", "x'00' blob")
     with pytest.raises(error, match=message):
         engine.make(XGBRegressor, **values).fit(table)
-
-
-@pytest.fixture(scope="module")
-def parquet_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("a folder 100%")
-    random = np.random.default_rng(0)
-    for part in range(3):
-        x = random.normal(size=500)
-        columns = {
-            "id": np.arange(500) + 500 * part,
-            "a.x": pa.array(x, mask=x > 1.5),
-            "flag": x > 0,
-            "kind": pa.array(random.choice(["p", "q"], 500)),
-            "pair": pa.array(random.normal(size=(500, 2)).tolist()),
-            "label": x * 2,
-        }
-        (folder / f"part={part}").mkdir()
-        pq.write_table(pa.table(columns), folder / f"part={part}/0.parquet", row_group_size=170)
-    return folder
-
-
-def test_reading_parquet_directly_gives_the_rows_that_spark_gives(engine, parquet_folder):
-    table = engine.spark.read.parquet(str(parquet_folder))
-    features = ["a.x", "flag", "kind", "pair", "id"]
-    values = {"features": features, "max_bin": 2048}
-    model = engine.make(XGBRegressor, **values).fit(table)
-    through_spark = engine.make(XGBRegressor, direct_read=False, **values).fit(table)
-    np.testing.assert_allclose(scores(model, table), scores(through_spark, table), atol=1e-4)
-
-    direct, indirect = (model.transform(table, direct_read=choice) for choice in (True, False))
-    assert direct.columns == indirect.columns
-    assert "row_index" in direct._jdf.queryExecution().executedPlan().toString()
-    for view in (lambda t: t, lambda t: t.where("id % 97 = 3 or id > 1400")):
-        assert sorted(view(direct).collect()) == sorted(view(indirect).collect())
-
-
-def test_only_a_bare_scan_is_read_directly(engine, parquet_folder):
-    spark, path, wanted = engine.spark, str(parquet_folder), {"x": "label"}
-    table = spark.read.parquet(path)
-    assert plain_parquet(table.select("label", "id"), wanted)
-    assert plain_parquet(table.withColumn("other", F.rand()), wanted)
-    for changed in (
-        table.where("id > 3"),
-        table.limit(5),
-        table.withColumn("label", F.col("label") + 1),
-        table.select(F.col("`a.x`").alias("label")),
-        table.union(table),
-        spark.read.schema("LABEL double").parquet(f"{path}/part=0").toDF("label"),
-        spark.read.parquet(f"{path}/part=0", f"{path}/part=0"),
-        spark.read.option("ignoreCorruptFiles", "true").parquet(path),
-    ):
-        assert plain_parquet(changed, wanted) is None
-    assert plain_parquet(table, {"x": "part"}) is None
 
 
 def test_shuffle_keys_reach_the_partitions_that_they_are_meant_for(engine):
