@@ -11,7 +11,7 @@ for requirement in "$@"; do
     case "$requirement" in
     # Before 4.1 there is no Arrow UDF, so prediction takes another path.
     pyspark==3.5*) tests="tests/executor tests/estimators tests/distributed/test_preflight.py
-        tests/distributed/test_run.py::TestPredictUdf" ;;
+        tests/distributed/test_predict_udf.py tests/distributed/test_large_rank.py" ;;
     pyspark==4.0*) tests="tests/executor tests/estimators/test_tables.py" ;;
     pyspark*) tests=tests/executor ;;
     *) tests="tests/estimators tests/driver/test_tracker.py" ;;
@@ -23,5 +23,6 @@ for requirement in "$@"; do
     fi
     echo "== $requirement"
     # shellcheck disable=SC2086
-    PYTHONPATH=$(realpath "$folder") "$VENV/bin/python" -m pytest -q -n 2 --dist loadfile $tests
+    PYTHONPATH=$(realpath "$folder") "$VENV/bin/python" -m pytest -q -n 2 --dist loadfile \
+        -m "not hardware" $tests
 done

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import runpy
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from spark_gpu_bind.testing import embedded_cluster
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, "-m", "spark_gpu_bind.cli.main"]
+CONNECTED, LISTENING = "01", "0A"  # in /proc/net/tcp
 PRINT_GPU = "from spark_gpu_bind.testing.touch import touch_gpu; print(touch_gpu())"
 
 
@@ -27,6 +29,14 @@ def xgboost_before(*version):
     import xgboost
 
     return tuple(map(int, xgboost.__version__.split(".")[:2])) < version
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
 
 
 def environment(machine=None, **extra):
@@ -82,6 +92,13 @@ def eventually(condition, seconds=60):
 
 def gone(*pids):
     return eventually(lambda: all(start_time(pid) is None for pid in pids))
+
+
+def local_ports(pid, state):
+    """The process's own ends of its TCP sockets over IPv4."""
+    held = {os.path.realpath(link).rpartition("/")[2] for link in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return [int(r[1][-4:], 16) for r in rows if r[3] == state and f"socket:[{r[9]}]" in held]
 
 
 def each_task(spark, function, tasks=4):

@@ -8,7 +8,7 @@ from spark_gpu_bind.binding.assignment import Assignment
 from spark_gpu_bind.binding.isolate import isolate
 from spark_gpu_bind.binding.select import enter
 from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
+from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, require_usable_gpus
 from spark_gpu_bind.errors import NoGpuError, SettingError
 
 # The innermost launcher comes first: torchrun may run under mpirun, and mpirun under Slurm.
@@ -43,7 +43,7 @@ def mask_process(share: bool = False) -> tuple[Assignment, leases.Lease | None]:
             "The driver guard keeps this process off the GPUs. Bind inside a task, or turn the "
             "guard off with SPARK_GPU_BIND_DRIVER_GUARD=false."
         )
-    gpus = leases.leasable_gpus(mask, read_inventory(mask))
+    gpus = require_usable_gpus(mask, read_inventory(mask))
     already_masked = mask is not None and len(gpus) == 1  # as by srun --gpus-per-task
     if already_masked and os.environ.get(_LEASED) == gpus[0].uuid:
         gpu, lease = gpus[0], None

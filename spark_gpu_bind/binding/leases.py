@@ -8,9 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from spark_gpu_bind.devices.gpu import Gpu, Inventory, admits_one_process
-from spark_gpu_bind.devices.masks import MASK, usable_gpus
-from spark_gpu_bind.errors import GpuBusyError, NoGpuError, SettingError
+from spark_gpu_bind.devices.gpu import Gpu, admits_one_process
+from spark_gpu_bind.errors import GpuBusyError, SettingError
 from spark_gpu_bind.settings import Settings
 
 _TURN_SECONDS = 5  # a stopped process that holds the turn must not stop everybody
@@ -25,13 +24,6 @@ class Lease:
         if self.descriptor >= 0:
             os.close(self.descriptor)
             self.descriptor = -1
-
-
-def leasable_gpus(mask: str | None, inventory: Inventory) -> list[Gpu]:
-    if gpus := usable_gpus(mask, inventory):
-        return gpus
-    cause = "This host has no GPU" if mask is None else f"{MASK}={mask!r} shows no GPU"
-    raise NoGpuError(f"{cause}, so there is none to lease. `spark-gpu-bind doctor` tells more.")
 
 
 def try_lease(gpus: Sequence[Gpu], folder: str, beside_holder: bool = False) -> Lease | None:

@@ -35,7 +35,7 @@ class MaskRule:
         """The mask to use where code asked for `value`; None asks for no mask at all."""
         if value is None or value == self.mask:
             return self.mask
-        words = [word.strip() for word in value.split(",") if word.strip()]
+        words = [word for item in value.split(",") if (word := item.strip().removeprefix("+"))]
         if not words or not (words[0][0].isdigit() or is_id(words[0])):
             return value  # "", "-1" and the like: the code wants no GPU
         if not self.entries:

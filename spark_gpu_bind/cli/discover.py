@@ -5,16 +5,14 @@ import json
 from spark_gpu_bind import settings
 from spark_gpu_bind.devices.addresses import Resolver
 from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import MASK, inherited_mask
-from spark_gpu_bind.errors import GpuBindError, NoGpuError
+from spark_gpu_bind.devices.masks import inherited_mask, require_usable_gpus
+from spark_gpu_bind.errors import GpuBindError
 
 
 def main(uuid: bool, name: str | None) -> int:
     options, mask = settings.load(), inherited_mask()
-    addresses = Resolver(read_inventory(mask), mask, options.addresses).addresses(uuid)
-    if not addresses:
-        cause = "This host has no GPU" if mask is None else f"{MASK}={mask!r} shows no GPU"
-        raise NoGpuError(f"{cause}. `spark-gpu-bind doctor` tells more.")
+    require_usable_gpus(mask, inventory := read_inventory(mask))
+    addresses = Resolver(inventory, mask, options.addresses).addresses(uuid)
     print(json.dumps({"name": name or options.resource, "addresses": addresses}))
     return 0
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from spark_gpu_bind.devices.gpu import Gpu, Inventory
-from spark_gpu_bind.errors import AddressError
+from spark_gpu_bind.errors import AddressError, NoGpuError
 
 MASK = "CUDA_VISIBLE_DEVICES"
 # Set where this package empties the mask, so that executors started from there can undo it.
@@ -88,3 +88,10 @@ def usable_gpus(mask: str | None, inventory: Inventory) -> list[Gpu]:
         for gpu in masked_gpus(mask, inventory)
         for usable in (inventory.instances(gpu) if gpu.mig_enabled else [gpu])
     ]
+
+
+def require_usable_gpus(mask: str | None, inventory: Inventory) -> list[Gpu]:
+    if gpus := usable_gpus(mask, inventory):
+        return gpus
+    cause = "This host has no GPU" if mask is None else f"{MASK}={mask!r} shows no GPU"
+    raise NoGpuError(f"{cause}. `spark-gpu-bind doctor` tells more.")

@@ -35,8 +35,8 @@ def parse_ports(ports: Ports) -> Sequence[int]:
 class Network:
     """`host` is the driver's address as ranks reach it, and `bind_host` the one it listens on.
 
-    They default to spark.driver.host and spark.driver.bindAddress. `ports` limits every port
-    that the driver and the ranks listen on.
+    They default to spark.driver.host and spark.driver.bindAddress. `ports` are for the driver,
+    the rendezvous, the tracker and XGBoost's ranks; libraries may open more of their own.
     """
 
     host: str | None = None

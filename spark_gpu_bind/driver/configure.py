@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import settings
-from spark_gpu_bind.binding.leases import leasable_gpus
 from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import MASK, inherited_mask
+from spark_gpu_bind.devices.masks import MASK, inherited_mask, require_usable_gpus
 from spark_gpu_bind.driver.guard import HOOK, HOOK_SETTING, guard_driver
 from spark_gpu_bind.driver.shipping import shipping_settings
 from spark_gpu_bind.errors import NoGpuError, SettingError
@@ -142,7 +141,7 @@ def _lease_settings(conf: Mapping[str, str], resource: str) -> dict[str, str]:
         return added
     mask = conf.get(EXECUTOR_ENV + MASK, inherited_mask())
     try:
-        leasable_gpus(mask, read_inventory(mask))
+        require_usable_gpus(mask, read_inventory(mask))
     except NoGpuError as error:
         if added:
             raise

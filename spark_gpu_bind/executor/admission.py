@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from spark_gpu_bind.binding import leases
 from spark_gpu_bind.devices.gpu import Gpu, admits_one_process
+from spark_gpu_bind.devices.masks import require_usable_gpus
 from spark_gpu_bind.errors import GpuBusyError
 from spark_gpu_bind.executor.folder import ExecutorFolder
 from spark_gpu_bind.executor.header import TaskHeader
@@ -41,7 +42,7 @@ def assigned(folder: ExecutorFolder, addresses: list[str], settings: Settings) -
 
 def leasable_in_turn(folder: ExecutorFolder, partition: int) -> list[Gpu]:
     """Rotated, so that tasks too short to overlap still spread over the GPUs."""
-    gpus = leases.leasable_gpus(folder.mask, folder.inventory)
+    gpus = require_usable_gpus(folder.mask, folder.inventory)
     first = partition % len(gpus)
     return gpus[first:] + gpus[:first]
 

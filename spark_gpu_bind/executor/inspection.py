@@ -59,6 +59,25 @@ def _holder(pid: int, memory: int | None, jvm: int, given: dict[int, set[str]]) 
     return {"pid": pid, "memory": memory, "role": role, "assigned": assigned, "lineage": lineage}
 
 
+def _holders(jvm: int, given: dict[int, set[str]]) -> dict[str, list[dict[str, Any]]]:
+    """By GPU UUID, where NVML can tell."""
+    described = {
+        uuid: [_holder(pid, memory, jvm, given) for pid, memory in found]
+        for uuid, found in context_holders().items()
+        if found is not None
+    }
+    if all(holder["role"] != "unknown" for found in described.values() for holder in found):
+        return described
+    # A process that has just ended also looks like one in another pid namespace.
+    again = context_holders().items()
+    remaining = {uuid: dict(found) for uuid, found in again if found is not None}
+    return {
+        uuid: [holder for holder in found if holder["pid"] in remaining[uuid]]
+        for uuid, found in described.items()
+        if uuid in remaining
+    }
+
+
 def identify() -> dict[str, Any]:
     """Which executor this is. It also notes this task's GPUs as the executor's."""
     jvm = next(filter(_is_jvm, processes.lineage(os.getpid())), 0)
@@ -85,14 +104,12 @@ def inspect() -> dict[str, Any]:
     facts, folder = identify(), executor_folder()
     records, gpus = timeline.read(folder), []
     try:
-        holders, given = context_holders(), _assignments(folder, records)
+        holders = _holders(facts["jvm"], _assignments(folder, records))
         owned = folder.claimed_uuids() + [uuid for record in records for uuid in record.uuids]
         for gpu in (gpu for gpu in folder.inventory.gpus if not gpu.mig_enabled):
-            found = holders.get(gpu.uuid)
-            listed = None if found is None else [_holder(*h, facts["jvm"], given) for h in found]
             gpus.append(
                 {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name}
-                | {"owned": gpu.uuid in owned, "holders": listed}
+                | {"owned": gpu.uuid in owned, "holders": holders.get(gpu.uuid)}
             )
     except GpuBindError as error:
         facts["error"] = str(error)

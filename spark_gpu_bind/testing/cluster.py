@@ -121,10 +121,9 @@ def embedded_cluster(
         if not is_in_process(master):
             options["spark.executor.cores"] = cores
             if addresses:
+                script = discovery_script(folder, addresses)
                 options |= {
-                    "spark.worker.resource.gpu.discoveryScript": discovery_script(
-                        folder, addresses
-                    ),
+                    "spark.worker.resource.gpu.discoveryScript": script,
                     "spark.worker.resource.gpu.amount": len(addresses),
                     "spark.executor.resource.gpu.amount": len(addresses),
                     "spark.task.resource.gpu.amount": task_gpus,
@@ -132,9 +131,8 @@ def embedded_cluster(
         builder = SparkSession.builder
         for key, value in {**options, **(conf or {})}.items():
             if value is not None:
-                builder = builder.config(
-                    key, str(value).lower() if value is bool(value) else str(value)
-                )
+                text = str(value).lower() if isinstance(value, bool) else str(value)
+                builder = builder.config(key, text)
         variables = {
             "SPARK_HOME": str(scratch_spark_home(folder)),
             "SPARK_LOCAL_IP": "127.0.0.1",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
@@ -109,7 +110,8 @@ class Folder:
                 from pyarrow import fs
 
                 if "://" in self._path or self._path.startswith("file:"):
-                    system, self._path = fs.FileSystem.from_uri(self._path)
+                    uri = re.sub("^s3a:", "s3:", self._path)  # Hadoop's name for it
+                    system, self._path = fs.FileSystem.from_uri(uri)
                 else:
                     system, self._path = fs.LocalFileSystem(), os.path.abspath(self._path)
                 self._system = _Arrow(system)

@@ -69,6 +69,18 @@ def require_on(device: Device, booster: Any) -> None:
         )
 
 
+def staying_on(device: Device) -> Any:
+    """A training callback."""
+
+    class StayOnDevice(xgboost().callback.TrainingCallback):  # type: ignore[misc]
+        def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+            if epoch == 0:  # left alone, it warns and trains on the CPU
+                require_on(device, model)
+            return False
+
+    return StayOnDevice()
+
+
 @contextlib.contextmanager
 def refusing_fallback(device: Device) -> Iterator[None]:
     """XGBoost only warns when it changes device, from a callback that cannot raise."""
@@ -101,3 +113,15 @@ def stored_categories(booster: Any) -> list[list[Any] | None]:
     stored = booster.get_categories(export_to_arrow=True)
     pairs = () if stored.empty() else stored.to_arrow()
     return [None if values is None else values.to_pylist() for _, values in pairs]
+
+
+def load_for_category_codes(saved: bytes) -> Any:
+    """A booster that remembers pandas categories refuses to train on their codes."""
+    booster = load_booster(saved)
+    if not stored_categories(booster):
+        return booster
+    model = json.loads(booster.save_raw("json"))
+    trees = model["learner"]["gradient_booster"]
+    trees = trees.get("gbtree", trees)["model"]
+    trees["cats"] = {key: [] for key in trees["cats"]}
+    return load_booster(json.dumps(model).encode())

@@ -19,6 +19,7 @@ from spark_gpu_bind.distributed.context import RankContext
 from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.executor.folder import scratch_folder
 from spark_gpu_bind.xgboost import library
+from spark_gpu_bind.xgboost.gpu_memory import free_bytes
 from spark_gpu_bind.xgboost.inputs import GROUP, LABEL, MARGIN, WEIGHT
 from spark_gpu_bind.xgboost.survey import rows_of
 
@@ -84,10 +85,9 @@ class MatrixBuilder:
         return Feed(**options)
 
     def _fits_on_gpu(self) -> bool:
-        if self.external or self.encoder.sparse or not self.context.device.is_gpu:
+        if self.external or self.encoder.sparse or not (free := free_bytes(self.target)):
             return False
-        free, _ = self.target.library.cuda.runtime.memGetInfo()
-        return bool(4 * self.context.rows * self.encoder.width < _RESIDENT_SHARE * free)
+        return 4 * self.context.rows * self.encoder.width < _RESIDENT_SHARE * free
 
     def _encoded(self, batches: Iterator[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
         size = GPU_BATCH_BYTES if self.context.device.is_gpu else CPU_BATCH_BYTES

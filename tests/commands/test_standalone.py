@@ -69,11 +69,9 @@ def standalone(folder, masks, **machine_options):
     with contextlib.ExitStack() as running:
 
         def start(role, *arguments, **extra):
-            command = [home / "bin/spark-class", f"org.apache.spark.deploy.{role}", *arguments]
+            command = [home / "bin/spark-class", f"org.apache.spark.deploy.{role}"]
             process = subprocess.Popen(
-                [*command, "--host", "127.0.0.1", "--webui-port", "0"]
-                if "master" in role
-                else command,
+                [*command, "--host", "127.0.0.1", "--webui-port", "0", *arguments],
                 env=environment(machine, **variables, **extra),
                 cwd=ROOT,
             )
@@ -83,17 +81,8 @@ def standalone(folder, masks, **machine_options):
         start("master.Master", "--port", str(port))
         assert eventually(listening)
         for number, mask in enumerate(masks):
-            own = [
-                "--host",
-                "127.0.0.1",
-                "--webui-port",
-                "0",
-                "--work-dir",
-                folder / f"work{number}",
-            ]
-            start(
-                "worker.Worker", *own, "--cores", "1", *properties, url, CUDA_VISIBLE_DEVICES=mask
-            )
+            own = ["--work-dir", folder / f"work{number}", "--cores", "1"]
+            start("worker.Worker", *own, *properties, url, CUDA_VISIBLE_DEVICES=mask)
         (folder / "fit.py").write_text(FIT)
         yield SimpleNamespace(machine=machine, submit=submit)
 

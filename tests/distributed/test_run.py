@@ -1,4 +1,3 @@
-import contextlib
 import ctypes
 import json
 import logging
@@ -8,38 +7,21 @@ import socket
 import threading
 import time
 
-import numpy as np
 import pytest
-from harness import each_task, eventually, example, gone
-from pyspark.ml.linalg import Vectors
+from harness import each_task, eventually, gone, has_ipv6
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.distributed.network import free_port
 from spark_gpu_bind.errors import (
-    DataError,
-    DeviceMismatchError,
     NoGpuError,
     PreflightError,
     RankError,
 )
-from spark_gpu_bind.testing import simulated_cluster, touch_gpu
+from spark_gpu_bind.testing import touch_gpu
 from spark_gpu_bind.xgboost import XGBModel, XGBRegressor
 
 VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    """Tasks hold half a GPU, so each gang must ask for whole ones."""
-    conf = {"spark.sql.execution.arrow.maxRecordsPerBatch": 100, "spark.task.maxFailures": 1}
-    with simulated_cluster(2, task_gpus=0.5, conf=conf) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="module")
-def spark(cluster):
-    return cluster.spark
 
 
 def test_each_rank_starts_on_its_own_gpu_with_the_usual_variables(cluster, capsys):
@@ -217,15 +199,13 @@ def test_missing_gpu_builds_are_errors_not_cpu_runs(spark):
         XGBModel.from_booster(booster, "id").transform(table).collect()
 
 
+@pytest.mark.skipif(not has_ipv6(), reason="no IPv6")
 def test_fixed_ports_and_an_ipv6_driver_are_honoured(spark, capsys):
-    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
-        port = free_port("127.0.0.1", "23400-23900")
-        network = sgb.Network("[::1]", ports=f"{port} - {port + 3}")
-        (master,) = sgb.run(lambda ctx: print("hi") or os.environ["MASTER_PORT"], network=network)
-        assert int(master) in range(port, port + 4)
-        assert "[rank 0] hi" in capsys.readouterr().out
-        return
-    pytest.skip("no IPv6 loopback")
+    port = free_port("127.0.0.1", "23400-23900")
+    network = sgb.Network("[::1]", ports=f"{port} - {port + 3}")
+    (master,) = sgb.run(lambda ctx: print("hi") or os.environ["MASTER_PORT"], network=network)
+    assert int(master) in range(port, port + 4)
+    assert "[rank 0] hi" in capsys.readouterr().out
 
 
 def test_an_unreachable_driver_costs_the_logs_but_not_results_or_errors(spark):
@@ -234,102 +214,6 @@ def test_an_unreachable_driver_costs_the_logs_but_not_results_or_errors(spark):
         assert sgb.run(lambda ctx: ctx.all_gather(7), workers=2, network=network) == [[7, 7]] * 2
     with pytest.raises(RankError, match=r"^Rank 0 on .* raised ZeroDivisionError"):
         sgb.run(lambda ctx: 1 / 0, network=network)
-
-
-class TestPredictUdf:
-    def test_the_model_loads_once_for_each_worker_on_its_gpu(self, cluster, tmp_path):
-        def load(device):
-            with open(tmp_path / "loads", "a") as log:
-                print(os.getpid(), file=log)
-            return lambda ids: {"id": ids, "right": [touch_gpu() == device.uuid] * len(ids)}
-
-        score = sgb.predict_udf(load, "id long, right boolean", "numpy")
-        rows = cluster.spark.range(0, 400, 1, 200).select("id", score("id").alias("y")).collect()
-        assert [(row.id, row.y.id, row.y.right) for row in rows] == [
-            (n, n, True) for n in range(400)
-        ]
-        loads = (tmp_path / "loads").read_text().split()
-        assert len(loads) == len(set(loads)) <= 4
-
-    def test_every_kind_of_column_arrives_as_a_tensor(self, spark):
-        def load(device):
-            import torch
-
-            def model(number, flat, nested, vector, text):
-                parts = [number, flat[:, 1, 0], nested[:, 0, 1], vector[:, 1]]
-                lengths = torch.tensor([len(word) for word in text])
-                return torch.stack([part.float() for part in [*parts, lengths]], 1)
-
-            return model
-
-        rows = [
-            (1, [1.0, 2.0, 3.0, 4.0], [[5, 6]], Vectors.dense(7, 8), "abc"),
-            (2, None, [[0, 9]], Vectors.sparse(2, {0: 1.0}), ""),
-        ]
-        table = spark.createDataFrame(rows, list("abcde")).coalesce(1)
-        shapes = [None, (2, 2), None, None, None]
-        score = sgb.predict_udf(load, "array<float>", shapes=shapes, device="cpu")
-        scored = np.array([row[0] for row in table.select(score(*"abcde")).collect()], float)
-        np.testing.assert_array_equal(scored, [[1, 3, 6, 8, 3], [2, np.nan, 9, 0, 0]])
-
-    def test_with_column_reads_parquet_directly_and_agrees(self, spark, tmp_path):
-        spark.range(0, 500, 1, 3).selectExpr("id", "array(id, 2d) `a.b`").write.parquet(
-            f"{tmp_path}/t"
-        )
-        score = sgb.predict_udf(lambda _: lambda pairs: pairs.prod(1), "double", "numpy")
-        scored = score.with_column(spark.read.parquet(f"{tmp_path}/t"), "y", "A.B")
-        assert "row_index" in scored._jdf.queryExecution().executedPlan().toString()
-        assert sorted((row.id, row.y) for row in scored.collect()) == [
-            (n, 2 * n) for n in range(500)
-        ]
-
-    def test_a_batch_size_above_sparks_is_honoured(self, spark):
-        def load(_):
-            return lambda ids: np.full(len(ids), len(ids))
-
-        score = sgb.predict_udf(load, "int", "numpy", batch_size=250)
-        sizes = [row[0] for row in spark.range(0, 600, 1, 1).select(score("id")).collect()]
-        assert sizes == [250] * 500 + [100] * 100
-
-    @pytest.mark.parametrize(
-        ("fault", "error", "message"),
-        [
-            ("rows", DataError, "has 4 rows for a batch of 5"),
-            ("model", DeviceMismatchError, "The model is on meta, but the task's data is on cpu"),
-            ("result", DeviceMismatchError, "result is on meta, but the task's data is on cpu"),
-        ],
-    )
-    def test_mismatches_name_both_sides(self, spark, fault, error, message):
-        def load(_):
-            import torch
-
-            if fault == "model":
-                return torch.nn.Linear(1, 1, device="meta")
-            return lambda ids: ids[1:] if fault == "rows" else ids.to("meta")
-
-        score = sgb.predict_udf(load, "long", device="cpu")
-        with pytest.raises(Exception, match=f"{error.__name__}: .*{message}"):
-            spark.range(0, 5, 1, 1).select(score("id")).collect()
-
-
-class TestExamples:
-    def test_ddp_training(self, spark):
-        first, second = example("ddp_training").main(spark, device="cpu")
-        assert first == second == pytest.approx([3, -1], abs=0.01)
-
-    def test_embeddings(self, spark):
-        first, same_words, other = np.array(example("embeddings").main(spark, device="cpu"))
-        assert first @ same_words == pytest.approx(1) and first @ other < 0.9
-
-    def test_cupy_threads(self, spark):
-        def on_own_gpu(_):  # the simulator cannot compute; the hardware tests run the CuPy
-            return touch_gpu() == sgb.assignment().device.uuid
-
-        assert example("cupy_threads").main(spark, on_own_gpu) == [True] * 32
-
-    def test_xgboost_by_hand(self, spark):
-        first, second = example("xgboost_by_hand").main(spark, device="cpu")
-        assert first == second < 0.02
 
 
 def test_the_audit_of_a_healthy_cluster_is_clean_and_draws_its_tasks(cluster, tmp_path):

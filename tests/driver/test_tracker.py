@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import gone, started, xgboost_before
+from harness import gone, has_ipv6, started, xgboost_before
 
 from spark_gpu_bind.distributed.network import free_port
 from spark_gpu_bind.errors import SettingError, TrackerError
@@ -14,14 +14,6 @@ import numpy, xgboost.collective as c
 with c.CommunicatorContext(**{arguments!r}):
     print(c.allreduce(numpy.array([c.get_rank() + 1]), c.Op.SUM)[0])
 """
-
-
-def has_ipv6():
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,15 @@ def test_a_saved_model_is_plain_xgboost_and_json(model, table, tmp_path):
     np.testing.assert_allclose(chances(model, table), alone, atol=1e-6)
 
 
+def test_a_model_is_saved_through_any_hadoop_file_system(engine, model, tmp_path):
+    mount = "fs.viewfs.mounttable.mounts.link./models"  # a scheme that only Hadoop can reach
+    engine.spark.conf.set(mount, tmp_path.as_uri())
+    for _ in range(2):
+        model.write().overwrite().save("viewfs://mounts/models/m")
+    assert XGBModel.load("viewfs://mounts/models/m").saved_booster == model.saved_booster
+    assert [path.name for path in tmp_path.iterdir()] == ["m"]
+
+
 def test_a_model_of_format_1_opens_whole(engine):
     loaded = XGBModel.load(FORMAT_1)
     expected = json.loads((FORMAT_1 / "expected.json").read_text())

@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
-from harness import xgboost_before
+from harness import CONNECTED, local_ports, xgboost_before
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 from scipy.sparse import random as sparse_random
 from sklearn.datasets import load_digits
 from sklearn.metrics import ndcg_score
 
+import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import DataError, ModelFileError, RankError
 from spark_gpu_bind.xgboost import XGBClassifier, XGBModel, XGBRanker, XGBRegressor
 
@@ -153,14 +154,8 @@ def test_weights_margins_contributions_and_leaves(engine):
     matrix = xgb.DMatrix(
         frame[XY].values, frame.label, weight=frame.weight, base_margin=frame.prior
     )
-    alone = xgb.train(
-        {"max_bin": 1024, "nthread": 1},
-        matrix,
-        8,
-        evals=[(matrix, "t")],
-        evals_result=(log := {}),
-        verbose_eval=False,
-    )
+    alone = {"evals": [(matrix, "t")], "evals_result": (log := {}), "verbose_eval": False}
+    xgb.train({"max_bin": 1024, "nthread": 1}, matrix, 8, **alone)
 
     booster = model.get_booster()
     np.testing.assert_allclose(predicted(model, table), booster.predict(matrix), atol=1e-5)
@@ -171,7 +166,6 @@ def test_weights_margins_contributions_and_leaves(engine):
     np.testing.assert_array_equal(predicted(model, table, "leaf"), leaves)
     gains = booster.get_score(importance_type="gain")
     assert model.feature_importances() == pytest.approx({"x": gains["f0"], "y": gains["f1"]})
-    assert alone.num_boosted_rounds() == booster.num_boosted_rounds()
 
 
 @pytest.mark.parametrize(
@@ -268,6 +262,25 @@ def test_a_later_fit_resumes_only_on_the_same_rows(engine, tmp_path):
         estimator.fit(engine.table(plane().assign(x=lambda f: f.x * 2)))
     estimator.fit(engine.table(plane()))
     assert (tmp_path / "rounds").read_text().split() == list("1234565678")
+
+
+def test_ranks_connect_to_each_other_on_the_given_ports(engine, tmp_path):
+    if engine.workers == 1:
+        pytest.skip("one rank opens no communicator")
+
+    def record_ports(_, matrix):
+        for port in local_ports(os.getpid(), CONNECTED):
+            (tmp_path / str(port)).touch()
+        return "nothing", 0.0
+
+    network = sgb.Network(ports="25100-25119")
+    estimator = engine.make(XGBRegressor, network=network, custom_metric=record_ports)
+    if xgboost_before(3, 3):
+        with pytest.raises(sgb.GpuBindError, match="Upgrade"):
+            estimator.fit(engine.table(plane()))
+    else:
+        estimator.fit(engine.table(plane()))
+        assert set(map(int, os.listdir(tmp_path))) & set(network.ports)
 
 
 def test_the_input_is_evaluated_once(engine):

@@ -11,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import (
+    LISTENING,
     PRINT_GPU,
     each_rank,
     each_task,
     executor_folder,
     gone,
+    local_ports,
     started,
     workers_inherit,
 )
@@ -282,15 +284,7 @@ def test_a_gpu_held_by_someone_else_fails_only_its_own_tasks(cluster):
 def test_the_pool_is_private_and_the_daemon_demands_its_secret(spark):
     assert stat.S_IMODE(executor_folder(spark).stat().st_mode) == 0o700
 
-    def own_daemons_port():
-        inodes = {os.readlink(f.path) for f in os.scandir(f"/proc/{os.getppid()}/fd")}
-        with open("/proc/net/tcp") as table:
-            rows = [line.split() for line in table]
-        return next(
-            int(r[1][-4:], 16) for r in rows[1:] if r[3] == "0A" and f"socket:[{r[9]}]" in inodes
-        )
-
-    (port,) = each_task(spark, own_daemons_port, 1)
+    ((port,),) = each_task(spark, lambda: local_ports(os.getppid(), LISTENING), 1)
     with socket.create_connection(("127.0.0.1", port)) as connection:
         connection.sendall(b"\0\0\0\5wrong")
         assert connection.makefile("rb").read()[4:] == b"\0\0\0\3err"

@@ -183,7 +183,7 @@ def test_encrypted_broadcasts_follow_tasks_across_workers(spark):
 def test_select_mode_keeps_addresses_and_the_audit_finds_native_strays(cluster):
     def use():
         with ThreadPoolExecutor(1) as pool:
-            used = {sgb.on_gpu(touch_gpu)(), pool.submit(touch_gpu).result()}
+            used = {touch_gpu(), pool.submit(touch_gpu).result(), sgb.on_gpu(touch_gpu)()}
         touch_gpu_in_native_thread()
         return TaskContext.get().resources()["gpu"].addresses[0], used
 

@@ -189,11 +189,15 @@ def test_predictions_equal_plain_xgboosts_and_the_driver_holds_no_context(spark,
         assert (booster.inplace_predict(cupy.asarray(rows[:, :2], "f4")).get() == rows[:, 2]).all()
     """)
     assert not libcuda.started() and os.getpid() not in dict(context_holders()[uuid])
+
+
+def test_the_audit_finds_a_worker_and_nothing_amiss(spark):
+    """Any other program on the GPU is a finding, so this needs the card to itself."""
+    (pid,) = each_task(spark, lambda: with_cupy(0) and os.getpid(), 1)
     report = sgb.audit(spark)
-    own_problems = [
-        text for text in report.problems if "(other)" not in text
-    ]  # the GPU may be shared
-    assert not own_problems, report
+    report.check(unknown_ok=False)
+    roles = {holder.pid: holder.role for holder in report.executors[0].gpus[0].holders}
+    assert roles[pid] == "worker"
 
 
 def test_bind_process_makes_the_context_current(uuid):

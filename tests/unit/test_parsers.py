@@ -38,13 +38,13 @@ def test_bad_settings_are_named(name, value):
         settings.load({f"SPARK_GPU_BIND_{name}": value})
 
 
-@given(st.text("012,- GPU-abgpu", max_size=12))
+@given(st.text("012,-+ GPU-abgpu", max_size=12))
 def test_no_written_mask_escapes_the_rule(value):
     try:
         words = [word.strip() for word in RULE.translate(value).split(",") if word.strip()]
     except AddressError:
         return
-    shows_nothing = not words or not words[0].upper().startswith(("GPU-", *"012"))
+    shows_nothing = not words or not words[0].removeprefix("+").upper().startswith(("GPU-", *"012"))
     assert shows_nothing or set(words) <= set(RULE.entries)
 
 

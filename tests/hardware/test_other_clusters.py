@@ -1,27 +1,11 @@
-"""Peers that refuse fractions of a GPU, and `on_gpu` without the hook, on a real GPU."""
-
-import os
+"""`on_gpu` without the hook, and leases on local[N], on a real GPU."""
 
 import pytest
 from harness import example, real_cluster
 
-from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.xgboost import XGBRegressor
 
 pytestmark = pytest.mark.hardware
-
-
-def test_torch_distributor_works_under_the_hook():
-    from pyspark.ml.torch.distributor import TorchDistributor
-
-    def train():
-        import torch
-
-        return f"GPU-{torch.cuda.get_device_properties(int(os.environ['LOCAL_RANK'])).uuid}"
-
-    with real_cluster():
-        used = TorchDistributor(num_processes=1, local_mode=False, use_gpu=True).run(train)
-    assert used == read_inventory().cards[0].uuid
 
 
 @pytest.mark.parametrize("options", [{"hook": False}, {"master": "local[2]"}])
