@@ -11,12 +11,15 @@ from pathlib import Path
 import boosting
 import tasks
 import tensors
+import transfer
 from bench import Bench
 
 SECTIONS = {
     "fit": boosting.fit,
     "predict": boosting.predict,
     "tensors": tensors.predict,
+    "transfer": transfer.routes,
+    "failures": tasks.failures,
     "scaling": boosting.scaling,
     "tasks": tasks.overhead,
     "wide": boosting.wide,

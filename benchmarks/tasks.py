@@ -1,4 +1,9 @@
-"""What the hook costs a trivial task, and what it saves a short GPU task."""
+"""What the hook costs a trivial task and saves a short GPU task, and how soon a failure shows."""
+
+import ctypes
+
+import spark_gpu_bind as sgb
+from spark_gpu_bind.errors import RankError
 
 SLOTS, TRIVIAL_TASKS, GPU_TASKS = 4, 400, 40
 
@@ -31,3 +36,21 @@ def overhead(bench):
     bench.agree({name: bench.answers.get(f"40 CuPy tasks: {name}") for name in setups}, 0)
     bench.compare("trivial tasks: hook", "trivial tasks: stock Spark")
     bench.compare("40 CuPy tasks: hook", "40 CuPy tasks: worker.reuse=false")
+
+
+def failures(bench):
+    """From the call to the error, where one rank fails at once and the other waits for it."""
+
+    def reported(fault):
+        def work(ctx):
+            return fault() if ctx.rank else ctx.all_gather(None)
+
+        try:
+            sgb.run(work, workers=2, device=bench.options.device, share_gpus=True)
+        except RankError:
+            return
+        raise SystemExit("The failure was not reported.")
+
+    assert bench.spark  # run() takes the active session
+    bench.time("failure: a rank raises", lambda: reported(lambda: 1 / 0))
+    bench.time("failure: a rank crashes", lambda: reported(lambda: ctypes.string_at(0)))

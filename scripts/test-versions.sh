@@ -7,13 +7,16 @@ VENV=${VENV:-.venv}
 [ $# -gt 0 ] || set -- 'pyspark==3.5.*' 'pyspark==4.0.*' 'pyspark==4.1.*' 'pyspark==4.2.*' \
     'xgboost-cpu==2.1.*'
 
+connect=tests/commands/test_connect.py
+
 for requirement in "$@"; do
     case "$requirement" in
-    # Before 4.1 there is no Arrow UDF, so prediction takes another path.
+    # Before 4.1, prediction takes a pandas UDF, and Spark does not limit a batch's bytes.
     pyspark==3.5*) tests="tests/executor tests/estimators tests/distributed/test_preflight.py
         tests/distributed/test_predict_udf.py tests/distributed/test_large_rank.py" ;;
-    pyspark==4.0*) tests="tests/executor tests/estimators/test_tables.py" ;;
-    pyspark*) tests=tests/executor ;;
+    pyspark==4.0*) tests="tests/executor tests/estimators/test_tables.py
+        tests/estimators/test_direct_reads.py $connect" ;;
+    pyspark*) tests="tests/executor $connect" ;;
     *) tests="tests/estimators tests/driver/test_tracker.py" ;;
     esac
     folder="$VENV/versions/$(echo "$requirement" | tr -cd 'a-z0-9.')"

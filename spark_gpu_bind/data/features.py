@@ -1,5 +1,6 @@
 """From a Spark schema to a model's features, on the driver."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -119,12 +120,20 @@ def projection(features: Sequence[Feature], fields: Sequence[T.StructField]) -> 
     scalars, others = [], []
     for position, (feature, field) in enumerate(zip(features, fields, strict=True)):
         if feature.kind in SCALARS:
-            scalars.append(as_float(field))
+            scalars.append(field)
         elif feature.kind == CATEGORY:
             others.append(column(field.name).cast("string").alias(alias(position)))
         else:
             others.append(as_float(field).alias(alias(position)))
-    return [F.array(*scalars).alias(PACKED), *others] if scalars else others
+    return [_packed(scalars).alias(PACKED), *others] if scalars else others
+
+
+def _packed(fields: Sequence[T.StructField]) -> Column:
+    # A Column takes milliseconds to build, and SQL text none. But Spark rewrites ${...} even
+    # inside backticks, so only names that are plain words go into text.
+    if all(is_number(f.dataType) and re.fullmatch(r"\w+", f.name, re.ASCII) for f in fields):
+        return F.expr(f"array({', '.join(f'cast(`{field.name}` as float)' for field in fields)})")
+    return F.array(*map(as_float, fields))
 
 
 def as_float(field: T.StructField) -> Column:

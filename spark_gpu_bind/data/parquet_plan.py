@@ -108,8 +108,7 @@ def with_row_input(frame: DataFrame, names: Sequence[str]) -> DataFrame:
 def _scan_under(frame: DataFrame, names: Sequence[str]) -> FileScan | None:
     if driver_internals.is_connect(frame.sparkSession) or frame.isStreaming:
         return None
-    # The frame as it is comes first, since each chosen column costs a call into the JVM.
-    return file_scan(frame) or file_scan(frame.select(*map(column, set(names))))
+    return file_scan(frame.drop(*set(frame.columns).difference(names)))
 
 
 def _has_row_addresses(frame: DataFrame) -> bool:

@@ -74,7 +74,7 @@ def run(
     vectors = {
         f.name: F.unwrap_udt(column(f.name)) for f in columns.fields if is_vector(f.dataType)
     }
-    rows = df.select(*(vectors.get(name, column(name)).alias(name) for name in names))
+    rows = df.withColumns(vectors) if vectors else df
     return launch(fn, delivery.by_shuffle(rows, options.workers, balance), options)
 
 

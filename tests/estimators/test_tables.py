@@ -4,13 +4,14 @@ import decimal
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost as xgb
 from pyspark.ml.feature import StringIndexer
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
 from spark_gpu_bind.data.shuffle_keys import shuffle_keys
 from spark_gpu_bind.errors import DataError, SettingError
-from spark_gpu_bind.xgboost import XGBClassifier, XGBRegressor
+from spark_gpu_bind.xgboost import XGBClassifier, XGBModel, XGBRegressor
 
 NAMES = ["price", "flag", "big", "a.x", "day", "at", "local", "kind", "list", "vector"]
 EPOCH = datetime.datetime(1970, 1, 1)
@@ -96,6 +97,15 @@ def test_predictions_come_back_in_the_labels_own_values(engine, labels):
     scored = engine.make(XGBClassifier, workers=1).fit(table).transform(table).collect()
     assert [row.prediction for row in scored] == [label for _, label in rows]
     assert all(row.predictionIndex == row.labelIndex == row.x for row in scored)
+
+
+@pytest.mark.parametrize("name", ["${spark.app.name}", "a`) --", "null", "current_date", "1e5"])
+def test_a_column_name_is_never_read_as_sql(engine, name):
+    rows = np.array([[0.0, 1.0], [1.0, 0.0]] * 10)
+    booster = xgb.train({"nthread": 1}, xgb.DMatrix(rows, rows[:, 0]), 2)
+    model = XGBModel.from_booster(booster, [name, "b"], device=engine.device)
+    table = engine.spark.createDataFrame(rows.tolist()).toDF(name, "b")
+    np.testing.assert_allclose(scores(model, table), booster.inplace_predict(rows), atol=1e-6)
 
 
 def test_a_string_indexer_column_is_categorical(engine):

@@ -2,7 +2,6 @@
 
 import pytest
 from harness import ROOT
-from moto.server import ThreadedMotoServer
 from pyarrow import fs
 
 from spark_gpu_bind.errors import ModelFileError
@@ -11,6 +10,8 @@ from spark_gpu_bind.xgboost import XGBModel, files
 
 @pytest.fixture
 def location(monkeypatch):
+    from moto.server import ThreadedMotoServer  # here, since the hardware tests do not need it
+
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
