@@ -85,7 +85,8 @@ def java() -> Finding:
     try:
         said = subprocess.run([program, "-version"], capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):
-        return Finding(ERROR, "Java", f"{program} does not run.", INSTALL_JAVA)
+        remedy = "Correct or unset JAVA_HOME." if home else INSTALL_JAVA
+        return Finding(ERROR, "Java", f"{program} does not run.", remedy)
     found = re.search(r'version "(?:1\.)?(\d+)', said.stderr)
     least = 17 if spark_version() >= (4, 0) else 8
     if not found or int(found[1]) < least:

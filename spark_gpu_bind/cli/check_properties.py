@@ -62,6 +62,7 @@ def _spelling(conf: Conf, resource: str) -> Iterator[Finding]:
     ]
     for key in conf:
         about_gpus = f".{resource}." in key.lower() and ".resource" in key.lower()
+        about_gpus &= not key.startswith("spark.yarn.")  # YARN's own requests
         if key not in known and (about_gpus or key.lower() == HOOK_SETTING or key[0] == "\ufeff"):
             hint = did_you_mean(key, known).strip() or "Save the file without a byte order mark."
             yield Finding(ERROR, _TOPIC, f"Spark ignores {key!r}.", hint)
@@ -117,20 +118,35 @@ def _scheduling(conf: Conf, resource: str) -> Iterator[Finding]:
         return
     if not task:
         yield finding(WARNING, "Tasks ask for no GPU, and see none.", f"Set {keys['task']}.amount.")
-    if task > executor or (worker and executor > worker):
+    if not (executor.is_integer() and worker.is_integer()):
+        message = "An executor's or a worker's GPU amount is a fraction."
+        yield finding(ERROR, message, "Use whole numbers; only a task's amount may be a fraction.")
+    elif task > executor or (worker and executor > worker):
         message = f"No task can start: GPU amounts are {task:g} a task, {executor:g} an executor"
         message += f", {worker:g} a worker." if worker else "."
         yield finding(ERROR, message, "Make each amount at least as large as the one before it.")
     elif task:
         yield from _waste(conf, task, executor)
-    scripts = [conf.get(f"{keys[owner]}.discoveryScript") for owner in ("worker", "executor")]
-    needs_script = worker or (executor and master.startswith(("yarn", "k8s")))
-    if needs_script and not any(scripts) and "spark.worker.resourcesFile" not in conf:
-        yield finding(ERROR, "There is no discovery script.", "`spark-gpu-bind conf` prints one.")
-    for script in filter(None, scripts):
-        if not (Path(script).is_file() and os.access(script, os.X_OK)):
-            remedy = "It must exist and be executable at that path on every GPU host."
-            yield finding(WARNING, f"The discovery script {script} cannot run here.", remedy)
+    yield from _discovery(conf, resource)
+
+
+def _discovery(conf: Conf, resource: str) -> Iterator[Finding]:
+    master = conf.get("spark.master", "")
+    # Where the cluster manager starts executors itself, they discover; elsewhere the workers do.
+    owner = "executor" if master.startswith(("yarn", "k8s")) else "worker"
+    key = f"spark.{owner}.resource.{resource}"
+    if not _number(conf, f"{key}.amount"):
+        return
+    otherwise = {"spark.resources.discoveryPlugin", f"spark.{owner}.resourcesFile"} & conf.keys()
+    if not (script := conf.get(f"{key}.discoveryScript")) and not otherwise:
+        remedy = f"Set {key}.discoveryScript; `spark-gpu-bind conf` prints one."
+        yield Finding(ERROR, _TOPIC, "There is no discovery script.", remedy)
+    if script and not (Path(script).is_file() and os.access(script, os.X_OK)):
+        remedy = "It must exist and be executable at that path on every GPU host."
+        yield Finding(WARNING, _TOPIC, f"The discovery script {script} cannot run here.", remedy)
+    if master.startswith("k8s") and not conf.get(f"{key}.vendor"):
+        remedy = f"Set {key}.vendor nvidia.com"
+        yield Finding(ERROR, _TOPIC, "Kubernetes needs the GPUs' vendor.", remedy)
 
 
 def _waste(conf: Conf, task: float, executor: float) -> Iterator[Finding]:

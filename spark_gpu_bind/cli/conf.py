@@ -48,11 +48,13 @@ spark.worker.resource.gpu.discoveryScript {paths.discovery}
 # Not run on a real YARN cluster. YARN needs its yarn.io/gpu resource, with isolation; without
 # isolation, run one executor for each host, or all will discover the same GPUs.
 spark.master yarn
+spark.executor.cores {gpus}
 spark.executor.resource.gpu.discoveryScript {paths.discovery}
 """,
     "kubernetes": """
 # Not run on a real Kubernetes cluster. The paths must be the image's, and the nodes need
 # NVIDIA's device plugin. Pass --master k8s://... and spark.kubernetes.container.image.
+spark.executor.cores {gpus}
 spark.executor.resource.gpu.vendor nvidia.com
 spark.executor.resource.gpu.discoveryScript {paths.discovery}
 """,

@@ -7,17 +7,16 @@ from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, DataType
 
 from spark_gpu_bind.data.columns import Columns, column
 from spark_gpu_bind.executor import driver_internals
-from spark_gpu_bind.executor.file_scan import FileScan, file_scan
+from spark_gpu_bind.executor.file_scan import METADATA_COLUMN, FileScan, file_scan
 from spark_gpu_bind.executor.header import spark_version
 
 MAX_FILES = 2000  # the driver reads each footer
-ROW_ADDRESS = ("_metadata.file_path", "_metadata.row_index")
+ROW_ADDRESS = (f"{METADATA_COLUMN}.file_path", f"{METADATA_COLUMN}.row_index")
 _SAME_IN_BOTH_READERS = {
     "boolean": pa.bool_(),
     "tinyint": pa.int8(),
@@ -84,7 +83,10 @@ def parquet_source(
     setting = frame.sparkSession.conf.get
     if any(str(setting(key)).strip().lower() == "true" for key in _SETTINGS_THAT_CHANGE_ROWS):
         return None
-    if (by_address or scan.filtered) and not _has_row_addresses(frame):
+    if scan.partition_columns & {name.lower() for name in names}:
+        return None
+    addressable = scan.has_metadata and METADATA_COLUMN not in Columns(frame)
+    if (by_address or scan.filtered) and not addressable:
         return None
     if not 0 < scan.file_count <= MAX_FILES or len(uris := frame.inputFiles()) != scan.file_count:
         return None
@@ -108,17 +110,7 @@ def with_row_input(frame: DataFrame, names: Sequence[str]) -> DataFrame:
 def _scan_under(frame: DataFrame, names: Sequence[str]) -> FileScan | None:
     if driver_internals.is_connect(frame.sparkSession) or frame.isStreaming:
         return None
-    return file_scan(frame.drop(*set(frame.columns).difference(names)))
-
-
-def _has_row_addresses(frame: DataFrame) -> bool:
-    if "_metadata" in Columns(frame):
-        return False
-    try:
-        frame.select(*ROW_ADDRESS)
-    except AnalysisException:  # a view hides where its rows came from
-        return False
-    return True
+    return file_scan(frame, names)
 
 
 def _arrow_type(data_type: DataType) -> pa.DataType | None:

@@ -16,15 +16,18 @@ from spark_gpu_bind.data.parquet_plan import ParquetSource, has_columns, local_p
 from spark_gpu_bind.errors import DataError
 
 _BATCH_BYTES = 16 << 20
+_MOST_KEPT_ALIVE = 8  # times its own size, by a slice of a batch
 
 
 class _OpenFile:
     def __init__(self, source: ParquetSource, path: str) -> None:
-        self._source = source
+        self._source, self._path = source, path
         planned = next((file.size for file in source.files if file.path == path), None)
         try:
             same_size = planned in (None, os.path.getsize(path))
-            self._file = pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
+            self._file = pq.ParquetFile(
+                path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+            )
         except (OSError, pa.ArrowException) as error:
             raise _changed(path, str(error)) from None
         stored = self._file.schema_arrow
@@ -38,8 +41,13 @@ class _OpenFile:
     def batches(self, group: int) -> Iterator[pa.RecordBatch]:
         names = self._source.stored_names
         size, wanted = max(_BATCH_BYTES // self.row_bytes, 1), list(dict.fromkeys(names))
-        for batch in self._file.iter_batches(size, [group], wanted, use_threads=False):
-            yield pa.record_batch([batch.column(name) for name in names], self._source.schema)
+        try:
+            for batch in self._file.iter_batches(size, [group], wanted, use_threads=False):
+                yield pa.record_batch([batch.column(name) for name in names], self._source.schema)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise DataError(
+                f"{self._path} is damaged or unreadable ({error}). Restore it, or write it again."
+            ) from None
 
 
 def _changed(path: str, cause: str) -> DataError:
@@ -94,7 +102,10 @@ class _Cursor:
             count = int(np.searchsorted(ascending, self._end))
             here, ascending = ascending[:count] - self._start, ascending[count:]
             unbroken = here[-1] - here[0] == count - 1
-            yield self._batch.slice(here[0], count) if unbroken else self._batch.take(here)
+            if unbroken and count * _MOST_KEPT_ALIVE >= self._batch.num_rows:
+                yield self._batch.slice(here[0], count)
+            else:
+                yield self._batch.take(here)
 
     def _seek(self, row: int) -> None:
         if not 0 <= row < self._file.starts[-1]:

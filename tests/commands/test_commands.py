@@ -78,6 +78,10 @@ def test_doctor_finds_bad_builds(packages, message):
         ({"spark.task.resources.gpu.amount": "1"}, "Spark ignores"),
         ({"spark.python.daemon.module": ""}, "hook is off"),
         ({"spark.executor.resource.gpu.discoveryScript": ""}, "no discovery script"),
+        ({"spark.master": "spark://m", "spark.worker.resource.gpu.amount": "1"}, "no discovery"),
+        ({"spark.master": "k8s://m"}, "needs the GPUs' vendor"),
+        ({"spark.executor.resource.gpu.amount": "1.5"}, "is a fraction"),
+        ({"spark.yarn.am.resource.gpu.amount": "0"}, "Nothing in the file"),
         ({"spark.executorEnv.SPARK_GPU_BIND_MODE": "selct"}, "Did you mean"),
     ],
 )
@@ -91,6 +95,14 @@ def test_conf_files_are_what_the_command_prints_and_are_healthy(path):
     platform, _, mode = path.stem.partition("-")
     assert path.read_text() == conf.render(platform, mode or "client", 1, conf.PORTABLE)
     assert all(f.level != "error" for f in check_properties.examine(check_properties.read(path)))
+
+
+@pytest.mark.parametrize("platform", ["standalone", "yarn", "kubernetes"])
+def test_conf_for_several_gpus_leaves_none_idle(platform, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    printed = check_properties.parse(conf.render(platform, "client", 4, conf.PORTABLE))
+    master = {"spark.master": "k8s://m"} if platform == "kubernetes" else {}
+    assert [finding.level for finding in check_properties.examine(printed | master)] == ["ok"]
 
 
 def test_conf_prints_this_installations_paths():

@@ -4,9 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyspark.sql import Window
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
+from spark_gpu_bind.data import parquet_reader
 from spark_gpu_bind.data.parquet_plan import parquet_source
 from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.xgboost import XGBRegressor
@@ -106,6 +108,7 @@ def test_only_unchanged_columns_of_a_scan_are_read_directly(engine, table, parqu
     assert not source(table.select("label", "id")).filtered
     assert not source(table.withColumn("other", F.rand())).filtered
     table.where("id > 3").createOrReplaceTempView("without_addresses")
+    table.createOrReplaceTempView("all_rows")
     cached = table.where("id > 4").cache()
     for changed in (
         table.limit(5),
@@ -116,6 +119,8 @@ def test_only_unchanged_columns_of_a_scan_are_read_directly(engine, table, parqu
         table.randomSplit([1.0, 1.0])[0],
         engine.spark.table("without_addresses"),
         cached,
+        table.withColumn("n", F.row_number().over(Window.partitionBy("kind").orderBy("id"))),
+        table.alias("t").selectExpr("*", "(select max(id) from all_rows r where r.part = t.part)"),
         read().schema("LABEL double").parquet(f"{path}/part=0").toDF("label"),
         read().parquet(f"{path}/part=0", f"{path}/part=0"),
         read().option("ignoreCorruptFiles", "true").parquet(path),
@@ -123,3 +128,48 @@ def test_only_unchanged_columns_of_a_scan_are_read_directly(engine, table, parqu
         assert source(changed) is None
     cached.unpersist()
     assert source(table, "part") is None
+
+
+def echoed(frame, name):
+    echo = sgb.predict_udf(lambda _: lambda values: values, "double", "numpy", device="cpu")
+    return echo.with_column(frame, "echo", name)
+
+
+def test_a_join_cannot_lend_a_row_the_address_of_another(engine, table):
+    table.createOrReplaceTempView("hides_addresses")
+    firsts = table.dropDuplicates(["kind"]).selectExpr("kind other_kind")
+    joined = engine.spark.table("hides_addresses").join(firsts, F.expr("kind = other_kind"), "left")
+    for frame in (joined, joined.select("id")):
+        assert [row.id - row.echo for row in echoed(frame, "id").collect()] == [0] * 1500
+
+
+def test_columns_added_by_scoring_do_not_cost_the_next_model_its_direct_read(model, table):
+    twice = model.transform(model.transform(table), prediction_col="again")
+    assert parquet_source(twice, {"x": "label"}, by_address=True)
+    assert {row.prediction - row.again for row in twice.collect()} == {0}
+
+
+@pytest.mark.parametrize(("folder", "schema"), [("g=1", "x long, g long"), ("G=1", None)])
+def test_a_partition_column_comes_from_the_path(engine, tmp_path, folder, schema):
+    (tmp_path / folder).mkdir()
+    pq.write_table(pa.table({"x": [0], "g": [7]}), tmp_path / folder / "0.parquet")
+    reader = engine.spark.read.schema(schema) if schema else engine.spark.read
+    assert echoed(reader.parquet(str(tmp_path)).select("g"), "g").first().echo == 1
+
+
+def test_a_damaged_page_is_an_error(engine, tmp_path):
+    path, options = tmp_path / "0.parquet", {"compression": None, "use_dictionary": False}
+    pq.write_table(pa.table({"id": range(1000)}), path, write_page_checksum=True, **options)
+    data = bytearray(path.read_bytes())
+    data[4000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(DataError, match=r"0\.parquet is damaged"):
+        sgb.run(lambda ctx: ctx.rows, engine.spark.read.parquet(str(path)), device="cpu")
+
+
+def test_a_few_rows_do_not_keep_their_whole_batch_in_memory(table):
+    source = parquet_source(table, {"id": "id"}, by_address=True)
+    places = pa.record_batch({"file": [source.files[0].path] * 2, "row": [3, 200]})
+    found = list(parquet_reader.look_up(source, [places]))
+    assert [batch["id"].to_pylist() for batch in found] == [[3], [200]]
+    assert sum(batch.get_total_buffer_size() for batch in found) < 170 * 8
