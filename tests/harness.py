@@ -13,6 +13,7 @@ import time
 import types
 from pathlib import Path
 
+from spark_gpu_bind.binding.locked_mask import RULE
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
 from spark_gpu_bind.driver.guard import is_guarded
@@ -46,7 +47,7 @@ def environment(machine=None, **extra):
 
 def unguarded(command, variables):
     """While a cluster runs, the guard empties the mask of this process's children."""
-    unset = ["env", "-u", MASK] if is_guarded() and MASK not in variables else []
+    unset = ["env", "-u", MASK, "-u", RULE] if is_guarded() and MASK not in variables else []
     return [*unset, *map(str, command)]
 
 

@@ -1,6 +1,7 @@
 """Binding outside Spark: by the launcher's local rank, or else by lease."""
 
 import os
+import sys
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding import assignment, leases
@@ -9,7 +10,7 @@ from spark_gpu_bind.binding.isolate import isolate
 from spark_gpu_bind.binding.select import enter
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, require_usable_gpus
-from spark_gpu_bind.errors import NoGpuError, SettingError
+from spark_gpu_bind.errors import NoGpuError, NotBoundError, SettingError
 
 # The innermost launcher comes first: torchrun may run under mpirun, and mpirun under Slurm.
 LOCAL_RANK_VARIABLES = (
@@ -69,6 +70,11 @@ def bind_process(*, share: bool = False) -> Assignment:
     With `share`, ranks beyond the number of GPUs wrap around; without it they are refused.
     """
     if (bound := assignment.current()) is None:
+        if (pyspark := sys.modules.get("pyspark")) and pyspark.TaskContext.get() is not None:
+            raise NotBoundError(
+                "bind_process() is for programs outside Spark, and would ignore this task's GPU. "
+                "Turn the hook on, or decorate the task's function with @spark_gpu_bind.on_gpu."
+            )
         bound, lease = mask_process(share)
         if lease:
             _held.append(lease)

@@ -22,6 +22,7 @@ class MaskRule:
     entries: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # ordinal, address or UUID -> entry
     why_empty: str = "this task was assigned no GPU"
+    for_driver: bool = False
 
     @property
     def mask(self) -> str:

@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from spark_gpu_bind.binding import mask_lock
 from spark_gpu_bind.binding.assignment import Assignment, Device
 from spark_gpu_bind.binding.isolate import mask_rule
+from spark_gpu_bind.binding.locked_mask import TaskInReusedWorker
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.devices.masks import MASK, mask_at_launch
@@ -29,7 +30,7 @@ def select(
     gpus: Sequence[Gpu],
     addresses: Sequence[str],
     settings: Settings,
-    still_applies: Callable[[], bool] | None = None,
+    task: TaskInReusedWorker | None = None,
 ) -> Assignment:
     """Put this thread, the threads that it gives work, and its children on the GPUs."""
     from spark_gpu_bind.binding.threads import inherit_devices
@@ -47,7 +48,7 @@ def select(
         devices.append(Device(gpu.uuid, address, visible.index(bare), gpu.name))
     enter(devices[0], settings.wait_seconds)
     rule = mask_rule(gpus, [address.strip() for address in addresses], settings)
-    mask_lock.lock_children(rule, still_applies)
+    mask_lock.lock_children(rule, task)
     inherit_devices()
     return Assignment(tuple(devices), "select")
 

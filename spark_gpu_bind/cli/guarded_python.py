@@ -4,7 +4,7 @@ import os
 import sys
 
 from spark_gpu_bind import settings
-from spark_gpu_bind.binding.mask_lock import startup_variables
+from spark_gpu_bind.binding.locked_mask import rule_variables
 from spark_gpu_bind.cli.launch import become
 from spark_gpu_bind.devices.masks import hiding_variables
 from spark_gpu_bind.driver.guard import DRIVER_RULE
@@ -17,7 +17,7 @@ def main() -> int:
     except SettingError as error:
         raise SystemExit(f"spark-gpu-bind-python: {error}") from None
     if guard:
-        os.environ.update(hiding_variables() | startup_variables(DRIVER_RULE, os.environ))
+        os.environ.update(hiding_variables() | rule_variables(DRIVER_RULE, os.environ))
     # Given as spark.pyspark.python, this command would hide the executors' GPUs too.
     if os.path.basename(os.environ.get("PYSPARK_PYTHON", "")) == os.path.basename(sys.argv[0]):
         os.environ["PYSPARK_PYTHON"] = sys.executable

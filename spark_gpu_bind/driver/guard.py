@@ -14,7 +14,8 @@ from spark_gpu_bind.errors import CudaAlreadyStartedError, NoGpuError, SettingEr
 
 HOOK_SETTING, HOOK = "spark.python.daemon.module", "spark_gpu_bind.daemon"
 DRIVER_RULE = MaskRule(
-    why_empty="the driver guard is on (SPARK_GPU_BIND_DRIVER_GUARD=false turns it off)"
+    why_empty="the driver guard is on (SPARK_GPU_BIND_DRIVER_GUARD=false turns it off)",
+    for_driver=True,
 )
 
 

@@ -12,6 +12,7 @@ from pyspark import TaskContext
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding import assignment
 from spark_gpu_bind.binding.assignment import Assignment, Device
+from spark_gpu_bind.binding.locked_mask import TaskInReusedWorker
 from spark_gpu_bind.binding.select import select
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.errors import DeviceMismatchError, NotBoundError
@@ -40,7 +41,8 @@ def _select_for(context: TaskContext, may_lease: bool) -> Assignment:
     if _grant.exclusive or _grant.lease:
         # Its context or lease would keep the GPU from the next task, in whatever worker.
         task_start.forbid_reuse()
-    bound = select(_grant.gpus, _grant.addresses, options, still_running)
+    scope = TaskInReusedWorker(still_running, task_start.forbid_reuse)
+    bound = select(_grant.gpus, _grant.addresses, options, scope)
     assignment.publish(bound, still_running)
     return bound
 

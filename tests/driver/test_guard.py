@@ -15,6 +15,7 @@ print(repr(os.environ["CUDA_VISIBLE_DEVICES"]))
 touch = [sys.executable, "-c", {PRINT_GPU!r}]
 subprocess.run(touch)
 subprocess.run(touch, env=dict(os.environ, CUDA_VISIBLE_DEVICES="3"))
+subprocess.run([*touch[:2], "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'; " + touch[2]])
 {PRINT_GPU}
 """
 
@@ -30,7 +31,7 @@ def test_the_mask_stays_empty_for_the_driver_and_its_children(machine, how):
     else:
         done = run([guarded_python(), "-c", TRY_EVERYTHING], machine, check=False)
     assert done.stdout.split() == ["''"]
-    assert done.stderr.count("no GPU is visible") == 3
+    assert done.stderr.count("no GPU is visible") == 4
     assert "stays empty, and '0' is ignored" in done.stderr
     assert machine.ledger() == []
 

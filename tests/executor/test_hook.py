@@ -116,6 +116,15 @@ def test_children_are_bound_and_binding_starts_no_cuda(cluster):
         assert set(each_rank(cluster.spark, child)) == {(False, u) for u in cluster.machine.uuids}
 
 
+def test_system_imported_by_name_on_the_driver_is_translated(cluster):
+    from posix import system
+
+    def child():
+        return system('CUDA_VISIBLE_DEVICES=0 printenv CUDA_VISIBLE_DEVICES | grep -q "^GPU-"')
+
+    assert each_task(cluster.spark, child) == [0] * 4
+
+
 def test_cached_values_load_once_for_each_gpu(spark):
     def use():
         return sgb.cached("model", lambda device: (device.uuid, time.time()))

@@ -1,12 +1,14 @@
 """Addresses, task shapes and settings, on one cluster whose workers inherit different things."""
 
 import os
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import each_rank, each_task, gone, workers_inherit
+from harness import PRINT_GPU, each_rank, each_task, gone, workers_inherit
 from pyspark import TaskContext
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 
@@ -123,6 +125,13 @@ def test_a_cpu_stage_sees_no_gpu_and_a_gpu_stage_then_works(cluster):
         return libcuda.device_count(), sgb.assignment().devices
 
     assert with_resources(cluster.spark, visible, 4) == [(0, ())] * 4
+    grab = [
+        sys.executable,
+        "-c",
+        f"import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'; {PRINT_GPU}",
+    ]
+    (child,) = with_resources(cluster.spark, lambda: subprocess.run(grab, capture_output=True), 1)
+    assert b"no GPU is visible" in child.stderr
     assert placement(cluster.spark) == expected(cluster.machine.uuids, 0, 1)
     with workers_inherit(cluster.spark, SPARK_GPU_BIND_HIDE_FROM_CPU_TASKS="no"):
         assert with_resources(cluster.spark, visible, 1) == [(4, ())]

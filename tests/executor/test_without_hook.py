@@ -107,6 +107,22 @@ def test_on_gpu_masks_children_and_wraps_udfs(cluster):
     }
 
 
+@pytest.mark.parametrize("pool", ["joblib", "forkserver"])
+def test_on_gpu_masks_process_pools_that_would_outlive_a_task(cluster, pool):
+    @sgb.on_gpu
+    def pooled():
+        if pool == "joblib":
+            import joblib
+
+            return address(), joblib.Parallel(2)([joblib.delayed(touch_gpu)()])[0], os.getpid()
+        with multiprocessing.get_context(pool).Pool(1) as processes:
+            return address(), processes.apply(touch_gpu), os.getpid()
+
+    results = each_rank(cluster.spark, pooled) + each_rank(cluster.spark, pooled, 2)
+    assert all(used == cluster.machine.uuids[given] for given, used, _ in results)
+    assert len({pid for _, _, pid in results}) == 6  # none kept its pool for another task
+
+
 def test_on_gpu_is_not_misled_by_earlier_tasks_and_leaves_later_ones_alone(cluster):
     @sgb.on_gpu
     def bound():
@@ -137,5 +153,7 @@ def test_unbound_code_is_told_so(cluster):
         sgb.on_gpu(print)()
     with pytest.raises(Exception, match="not in a bound task"):
         each_task(cluster.spark, sgb.assignment)
+    with pytest.raises(Exception, match="would ignore this task's GPU"):
+        each_task(cluster.spark, sgb.bind_process, 1)
     with pytest.raises(SettingError, match="already running"):
         sgb.configure(SparkSession.builder).getOrCreate()
