@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from spark_gpu_bind.data import blocks, parquet_reader
+from spark_gpu_bind.data.arrow_types import arrow_type
 from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, ParquetSource, parquet_source
 from spark_gpu_bind.data.regroup import regroup_within
 from spark_gpu_bind.data.shuffle_keys import shuffle_keys
@@ -61,7 +61,7 @@ def by_shuffle(
     check: Callable[[pa.RecordBatch], None] | None = None,
 ) -> Delivery:
     """Rows with one value of `together` stay on one rank. `check` may refuse a batch early."""
-    schema = to_arrow_schema(frame.schema)
+    schema = pa.schema(list(arrow_type(frame.schema)))
     if together is not None:
         frame = frame.withColumn(_ROUTE, F.pmod(F.xxhash64(together), F.lit(workers)))
     names = frame.columns

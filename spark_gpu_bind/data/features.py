@@ -11,11 +11,11 @@ from pyspark.sql import types as T
 from spark_gpu_bind.data.columns import Columns, column, is_vector
 from spark_gpu_bind.errors import DataError
 
-NUMBER, DATE, TIMESTAMP = "number", "date", "timestamp"
+NUMBER, DATE, TIMESTAMP, TIMESTAMP_NTZ = "number", "date", "timestamp", "timestamp_ntz"
 CATEGORY, INDEXED = "category", "indexed"  # strings; a StringIndexer's codes
 ARRAY, VECTOR = "array", "vector"
 UNKNOWN = "unknown"  # of a model trained elsewhere: the table decides
-SCALARS = (NUMBER, DATE, TIMESTAMP)
+SCALARS = (NUMBER, DATE, TIMESTAMP, TIMESTAMP_NTZ)
 PACKED = "numbers"  # all scalars as one array, which Spark sends much faster than many columns
 
 
@@ -26,6 +26,7 @@ class Feature:
     width: int | None = 1  # None until the rows have been seen
     categories: tuple[str, ...] | None = None
     zero_is_missing: bool = False  # for a vector that is kept sparse
+    elements: tuple[str, ...] | None = None  # a vector's own names for them, as Spark ML gives
 
     @property
     def is_categorical(self) -> bool:
@@ -50,14 +51,18 @@ def describe(field: T.StructField) -> Feature:
         return Feature(name, NUMBER)
     if isinstance(kind, T.DateType):
         return Feature(name, DATE)
-    if isinstance(kind, T.TimestampType | T.TimestampNTZType):
+    if isinstance(kind, T.TimestampType):
         return Feature(name, TIMESTAMP)
+    if isinstance(kind, T.TimestampNTZType):
+        return Feature(name, TIMESTAMP_NTZ)
     if isinstance(kind, T.StringType | T.CharType | T.VarcharType):
         return Feature(name, CATEGORY)
     if isinstance(kind, T.ArrayType) and is_number(kind.elementType):
         return Feature(name, ARRAY, None)
     if is_vector(kind):
-        return Feature(name, VECTOR, None)
+        slots = [slot for group in attribute.get("attrs", {}).values() for slot in group]
+        named = sorted((slot["idx"], slot["name"]) for slot in slots if "name" in slot)
+        return Feature(name, VECTOR, None, elements=tuple(title for _, title in named) or None)
     raise DataError(
         f"Column {name!r} has type {kind.simpleString()}, which cannot be a feature. Leave it "
         "out, or turn it into a number, boolean, date, timestamp, string, numeric array or vector."
@@ -83,6 +88,12 @@ def _matched(trained: Feature, field: T.StructField) -> Feature:
         raise DataError(
             f"Column {field.name!r} was indexed with other labels than in training, so its codes "
             "mean other things. Apply the StringIndexerModel that was fitted for training."
+        )
+    before, now = trained.elements or (), found.elements or ()
+    if before != now and sorted(before) == sorted(now):
+        raise DataError(
+            f"Vector {field.name!r} holds its elements in another order than in training. Assemble "
+            f"it as before: {', '.join(before[:20])}."
         )
     if len(kinds) == 1 or kinds in ({ARRAY, VECTOR}, {NUMBER, INDEXED}):
         return trained
@@ -111,7 +122,7 @@ def _holds_these_categories(data_type: T.DataType, trained: Feature) -> bool:
     """Categories may be integers or booleans, which read the same as text."""
     values = trained.categories or ("",)
     if isinstance(data_type, T.IntegralType):
-        return all(value.removeprefix("-").isdigit() for value in values)
+        return all(re.fullmatch("0|-?[1-9][0-9]*", value) for value in values)
     return isinstance(data_type, T.BooleanType) and set(values) <= {"true", "false"}
 
 

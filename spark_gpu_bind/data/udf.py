@@ -11,6 +11,8 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, StructType
 
+from spark_gpu_bind.data.arrow_types import arrow_type
+
 T = TypeVar("T")
 R = TypeVar("R")
 Stream = Callable[[Iterator[pa.RecordBatch]], Iterator[pa.Array]]
@@ -59,9 +61,7 @@ def _from_pandas(values: Any) -> pa.Array:
         return pa.StructArray.from_arrays(fields, list(values.columns), mask=absent)
     first = values.first_valid_index() if values.dtype == object else None
     if first is not None and (udt := getattr(values[first], "__UDT__", None)):
-        from pyspark.sql.pandas.types import to_arrow_type
-
-        return pa.array([udt.toInternal(value) for value in values], to_arrow_type(udt.sqlType()))
+        return pa.array([udt.toInternal(value) for value in values], arrow_type(udt.sqlType()))
     array = pa.array(values, from_pandas=True)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 

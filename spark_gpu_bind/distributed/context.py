@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from spark_gpu_bind.data.store import RowStore
 from spark_gpu_bind.distributed import torch_group
 from spark_gpu_bind.distributed.placement import Peer
 from spark_gpu_bind.distributed.reporter import Reporter
-from spark_gpu_bind.errors import DataError, did_you_mean
+from spark_gpu_bind.errors import DataError, SettingError, did_you_mean
 
 _PROGRESS_SECONDS = 0.1
 # A collective outwaits the driver's own timeout, which can name the rank that is late.
@@ -60,6 +61,11 @@ class RankContext:
 
         A rank with fewer rows gets smaller batches, and empty ones if it has fewer rows than steps.
         """
+        if os.getpid() != self.reporter.pid:
+            raise SettingError(
+                "ctx.batches was called in a child process, where every copy would repeat the "
+                "same rows. Call it in the rank itself; for a DataLoader, use num_workers=0."
+            )
         size, epochs = settings.count("size", size), settings.count("epochs", epochs)
         target = open_format(format, self.device)
         names = self._column_names(columns)

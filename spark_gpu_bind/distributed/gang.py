@@ -133,6 +133,8 @@ def _supervise(
                 if message["kind"] == "gather":
                     rendezvous.offer(rank, message["value"])
         rendezvous.answer_if_ready(monitor.joined)
+        if rendezvous.has_waiting_ranks:
+            monitor.require_all_for_gather()
         if failure := monitor.earliest_failure(settled_only=True):
             raise failure
         if job.wait(0):

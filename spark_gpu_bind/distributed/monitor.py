@@ -35,6 +35,7 @@ class _Rank:
     last_heard: float = 0.0
     last_activity: float = 0.0
     ended: bool = False
+    returned: bool = False
 
     def error(self, kind: str, what: str) -> RankError:
         who = f"Rank {self.number} on {self.host} (pid {self.pid}, {self.gpu})"
@@ -80,7 +81,14 @@ class Monitor:
             self._died(rank)
         elif kind == "relay":
             self._relay(message)
+        rank.returned |= kind == "done"
         rank.ended |= kind in ("done", "failed", "closed")
+
+    def require_all_for_gather(self) -> None:
+        for rank in self._ranks.values():
+            if rank.returned and not self._failures:
+                what = "returned while others wait in all_gather. Every rank must make each call."
+                self._fail(rank.error("stalled", what))
 
     def earliest_failure(self, settled_only: bool) -> GpuBindError | None:
         if not self._failures:

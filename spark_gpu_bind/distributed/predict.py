@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import to_arrow_type
 from pyspark.sql.types import DataType
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.binding.cache import cached_on
 from spark_gpu_bind.data import arrays, formats, parquet_reader
+from spark_gpu_bind.data.arrow_types import arrow_type
 from spark_gpu_bind.data.columns import Columns, column
 from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, ParquetSource, parquet_source
 from spark_gpu_bind.data.regroup import regroup_within
@@ -92,7 +92,7 @@ class PredictUdf:
             cluster.require_task_gpus()
         returns = F.udf(str, self.returns, useArrow=False).returnType
         labels = [c if isinstance(c, str) else f"number {n + 1}" for n, c in enumerate(columns)]
-        scorer = _Scorer(self, to_arrow_type(returns), titles or labels, source, cluster.in_process)
+        scorer = _Scorer(self, arrow_type(returns), titles or labels, source, cluster.in_process)
         inputs = ROW_ADDRESS if source else columns
         names = [f"input{n}" for n in range(len(inputs))]
         return stream_udf(scorer.stream, names, returns, "predict")(*inputs)
@@ -170,9 +170,11 @@ def _as_arrow(result: Any, kind: pa.DataType, rows: int, device: Device, what: s
     if (count := len(values) if getattr(values, "ndim", isinstance(values, Sized)) else 0) != rows:
         raise DataError(f"{what} has {count} rows for a batch of {rows}. Return one for each.")
     try:
-        if isinstance(values, np.ndarray) and values.dtype != object:
-            return arrays.to_arrow(values, kind)
-        return pa.array(values, kind)
+        if not isinstance(values, np.ndarray) or values.dtype == object:
+            return arrays.from_objects(values, kind)
+        # Arrow would keep a view, and a model may reuse its output buffer for the next batch.
+        on_host = formats.location(result) in (None, "cpu")
+        return arrays.to_arrow(values.copy() if on_host else values, kind)
     except (DataError, pa.ArrowException) as error:
         raise DataError(
             f"{what} is not of the declared type: {error}. Correct `returns`."

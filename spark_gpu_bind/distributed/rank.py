@@ -19,7 +19,7 @@ from spark_gpu_bind.data import arrays
 from spark_gpu_bind.data.formats import location
 from spark_gpu_bind.data.store import RowStore, default_budget
 from spark_gpu_bind.devices.gpu import on_wsl
-from spark_gpu_bind.distributed import network, placement
+from spark_gpu_bind.distributed import network, offspring, placement
 from spark_gpu_bind.distributed.channel import Endpoint
 from spark_gpu_bind.distributed.context import RankContext
 from spark_gpu_bind.distributed.options import GangOptions
@@ -62,7 +62,12 @@ class Rank:
         budget = self.options.memory_budget
         store = RowStore(self.schema, budget or default_budget(self.options.workers))
         device = CPU
-        with reporter.reporting(), contextlib.closing(store), _restoring(_RESTORED):
+        with (
+            reporter.reporting(),
+            contextlib.closing(store),
+            _restoring(_RESTORED),
+            offspring.tied_to_this_process(),
+        ):
             try:
                 if self.options.device == "cuda":
                     device = task_device(self.may_lease)

@@ -18,6 +18,10 @@ class Rendezvous:
         self._first_offer: float | None = None
         self._through_spark = False
 
+    @property
+    def has_waiting_ranks(self) -> bool:
+        return bool(self._offered)
+
     def offer(self, rank: int, value: Any) -> None:
         self._offered[rank] = value
         self._first_offer = self._first_offer or time.monotonic()

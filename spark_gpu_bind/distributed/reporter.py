@@ -12,34 +12,16 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
 from pyspark import BarrierTaskContext
 
-from spark_gpu_bind.distributed import channel
+from spark_gpu_bind.distributed import channel, output
 
 HEARTBEAT_SECONDS = 0.5
-MAX_LINE_CHARACTERS = 10_000
 _UNWATCHED_GRACE_SECONDS = 15.0
 _active: "Reporter | None" = None
-
-
-class _Tee:
-    """Outlives the task, since logging handlers keep the stream that they were made with."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self._partial = stream, ""
-
-    def write(self, text: str) -> int:
-        if _active and _active.pid == os.getpid():
-            *lines, self._partial = (self._partial + text).split("\n")
-            self._partial = self._partial.rpartition("\r")[2][:MAX_LINE_CHARACTERS]
-            for line in lines:
-                _active.log(line.rstrip("\r").rpartition("\r")[2])
-        return self._stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+os.register_at_fork(after_in_child=lambda: _active.disown_connection() if _active else None)
 
 
 class Reporter:
@@ -75,8 +57,12 @@ class Reporter:
                 return list(values)
         return [json.loads(each) for each in BarrierTaskContext.get().allGather(text)]
 
-    def log(self, line: str) -> None:
-        self.send("log", text=line[:MAX_LINE_CHARACTERS])
+    def disown_connection(self) -> None:
+        """In a forked child, which would hide the rank's death by keeping it open."""
+        if self._connection:
+            faulthandler.disable()
+            self._connection.close()
+            self._connection = None
 
     def note_activity(self) -> None:
         self._last_activity = time.monotonic()
@@ -86,15 +72,15 @@ class Reporter:
         global _active
         watcher = threading.Thread(target=self._watch, daemon=True)
         watcher.start()
-        streams = sys.stdout, sys.stderr
-        _active, sys.stdout, sys.stderr = self, _Tee(sys.stdout), _Tee(sys.stderr)
+        _active = self
         if self._connection:
             faulthandler.enable(self._connection.fileno(), all_threads=False)
         try:
-            yield
+            with output.copied_to(lambda line: self.send("log", text=line)):
+                yield
             self.send("done")
         finally:
-            _active, (sys.stdout, sys.stderr) = None, streams
+            _active = None
             self._stopping.set()
             if self._connection:
                 faulthandler.disable()

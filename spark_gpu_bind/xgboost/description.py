@@ -37,7 +37,9 @@ class Description:
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Description":
         features = tuple(
-            Feature(**{**feature, "categories": _tuple(feature["categories"])})
+            Feature(
+                **feature | {key: _tuple(feature.get(key)) for key in ("categories", "elements")}
+            )
             for feature in values["features"]
         )
         changed: dict[str, Any] = {

@@ -2,12 +2,14 @@
 
 import base64
 import hashlib
-import json
+import math
 import warnings
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any, ClassVar
 
 import numpy as np
+from pyspark import cloudpickle
 from pyspark.ml import Estimator
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame
@@ -93,6 +95,8 @@ class _XGBEstimator(Parameters, Estimator[XGBModel], MLWritable, MLReadable[Any]
         if checkpoints:
             checkpoints.delete()
         kept = {name: value for name, value in self.chosen().items() if name in MODEL_PARAMETERS}
+        if values["base_margin"]:
+            kept["base_margin"] = values["base_margin"]
         return XGBModel(*trained, **kept)
 
     def _booster_parameters(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -109,18 +113,21 @@ class _XGBEstimator(Parameters, Estimator[XGBModel], MLWritable, MLReadable[Any]
             objective = given["objective"].replace("multi:softmax", "multi:softprob")
             allowed = ("binary:logistic", "multi:softprob")
             given["objective"] = settings.choice("A classifier's objective", objective, allowed)
+        if isinstance(given.get("eval_metric"), tuple):
+            given["eval_metric"] = list(given["eval_metric"])
         if isinstance(given.get("quantile_alpha"), list | tuple):
             given["quantile_alpha"] = np.asarray(given["quantile_alpha"])
         return given | extra
 
     def _base_model(self, values: dict[str, Any]) -> XGBModel | None:
-        base = values["xgb_model"]
-        if base is not None and not isinstance(base, XGBModel):
-            base = XGBModel.from_booster(
-                base, values["features"], missing=values["missing"], sparse=values["sparse"]
-            )
-        if base is None:
+        """Also gives `values` what they must share with the model that training continues."""
+        if (base := values["xgb_model"]) is None:
             return None
+        missing = None if math.isnan(values["missing"]) else values["missing"]
+        if not isinstance(base, XGBModel):
+            base = XGBModel.from_booster(
+                base, values["features"], missing=missing, sparse=values["sparse"]
+            )
         known = [feature.name.lower() for feature in base.description.features]
         asked = [name.lower() for name in inputs.names(values["features"] or known)]
         if base.description.task != self.task or sorted(asked) != sorted(known):
@@ -128,23 +135,20 @@ class _XGBEstimator(Parameters, Estimator[XGBModel], MLWritable, MLReadable[Any]
                 f"xgb_model is a {base.description.task} on the features {known}. Continue it "
                 "with the same kind of estimator and the same features."
             )
+        if missing not in (None, base.description.missing):
+            raise SettingError(
+                f"missing is {missing}, but xgb_model was trained with "
+                f"{base.description.missing}. Remove it: the model's own is used."
+            )
         values["missing"] = base.description.missing
-        return base  # type: ignore[no-any-return]
+        values["base_margin"] = values["base_margin"] or base.getOrDefault("base_margin")
+        return base
 
     def write(self) -> storage.Writer:
         def files() -> dict[str, bytes]:
             values = self.chosen()
             if isinstance(values.get("network"), Network):
                 values["network"] = asdict(values["network"])
-            for name, value in values.items():
-                values[name] = value = value.tolist() if hasattr(value, "tolist") else value
-                try:
-                    json.dumps(value)
-                except TypeError:
-                    raise ModelFileError(
-                        f"{name} holds code or data, and estimators are saved without pickle. "
-                        "Set it to None before saving, or save the fitted model."
-                    ) from None
             return storage.metadata_file(self, values)
 
         return storage.Writer(files)
@@ -179,7 +183,8 @@ def _checked(values: dict[str, Any]) -> dict[str, Any]:
         values["missing"] = float("nan" if values["missing"] is None else values["missing"])
     except (TypeError, ValueError):
         raise SettingError(f"missing is {values['missing']!r}; use a number.") from None
-    values["callbacks"] = list(values["callbacks"] or ())
+    given = values["callbacks"] or ()
+    values["callbacks"] = list(given) if isinstance(given, Iterable) else [given]
     return values
 
 
@@ -193,7 +198,7 @@ def _checkpoint_folder(
     """A folder for each set of parameters, so that one fit never resumes another's trees."""
     if not values["checkpoint_dir"]:
         return None
-    custom = [getattr(values[name], "__qualname__", None) for name in ("obj", "custom_metric")]
+    custom = cloudpickle.dumps([values["obj"], values["custom_metric"]])  # type: ignore[no-untyped-call]
     schedule = [values[name] for name in ("n_estimators", "early_stopping_rounds", "missing")]
     identity = repr(
         [sorted(parameters.items()), prepared.features, prepared.roles, custom, schedule]

@@ -40,7 +40,7 @@ def adopt(
         missing = getattr(trained, "missing", None)
 
     objective, facts = booster["objective"], booster["facts"]
-    classifies = objective == "binary:logistic" or objective.startswith("multi:")
+    classifies = _classifies(trained, objective)
     task = CLASSIFIER if classifies else RANKER if objective.startswith("rank:") else REGRESSOR
     count = facts["outputs"] if objective.startswith("multi:") else 2
     single_label = classifies and (objective.startswith("multi:") or facts["outputs"] == 1)
@@ -57,6 +57,20 @@ def adopt(
         **facts,
     )
     return base64.b64decode(booster["saved"]), description
+
+
+def _classifies(trained: Any, objective: str) -> bool:
+    """A scikit-learn or xgboost.spark model says so by its class, and a Booster by objective."""
+    lineage = " ".join(kind.__name__ for kind in type(trained).__mro__)
+    likely = objective == "binary:logistic" or objective.startswith("multi:")
+    if "Classifier" not in lineage:
+        return likely and "Regressor" not in lineage
+    if not (likely or objective == "reg:logistic"):
+        raise SettingError(
+            f"A classifier needs probabilities, which {objective} does not give. To get its raw "
+            "outputs as predictions, pass its get_booster()."
+        )
+    return True
 
 
 def _saved_form(trained: Any) -> bytes:
@@ -99,14 +113,27 @@ def _features(
     columns = names(given or own)
     if not columns:
         raise DataError("The booster has no feature names. Pass features=[...], in its order.")
-    if columns != own and sorted(columns) == sorted(own):
+    asked, known = ([name.strip().lower() for name in group] for group in (columns, own))
+    if asked != known and sorted(asked) == sorted(known):
         raise DataError(f"The booster was trained on {own}. List `features` in that order.")
     if unknown := [name for name in categories if name not in columns]:
         raise DataError(f"`categories` names {unknown}, which are not among the features.")
-    stored = zip(columns, booster["categories"], strict=False)
-    vocabularies = {name: values for name, values in stored if values is not None} | {**categories}
-    texts = {name: tuple(map(_as_spark_text, values)) for name, values in vocabularies.items()}
+    stored = _as_texts(dict(zip(columns, booster["categories"], strict=False)))
+    texts = stored | _as_texts(categories)
+    for name, values in stored.items():
+        if texts[name][: len(values)] != values and set(texts[name]) & set(values):
+            raise DataError(
+                f"The booster knows the categories of {name!r} as {list(values[:20])}. Remove the "
+                "column from `categories`."
+            )
     return tuple(Feature(name, UNKNOWN, None, texts.get(name), sparse) for name in columns)
+
+
+def _as_texts(vocabularies: Mapping[str, Sequence[Any] | None]) -> dict[str, tuple[str, ...]]:
+    given = vocabularies.items()
+    return {
+        name: tuple(map(_as_spark_text, values)) for name, values in given if values is not None
+    }
 
 
 def _as_spark_text(value: Any) -> str:

@@ -52,6 +52,8 @@ def prepare(
     roles = _find_roles(columns, given)
     if known is None:
         known = [features.describe(field) for field in _feature_fields(columns, values, roles)]
+        if values["sparse"] and all(feature.kind != features.VECTOR for feature in known):
+            raise SettingError("sparse=True is for vectors, and no feature is one. Use missing=0.")
     found, fields = features.match(known, columns)
     titles = {role: ", ".join(field.name for field in group) for role, group in roles.items()}
     selected = _select(frame, task, found, fields, roles)
@@ -59,9 +61,8 @@ def prepare(
     if hasattr(held_out, "mapInArrow"):
         others = Columns(held_out)
         second = _select(held_out, task, *features.match(found, others), _find_roles(others, given))
-        if isinstance(second.schema[LABEL].dataType, T.StringType) != isinstance(
-            selected.schema[LABEL].dataType, T.StringType
-        ):
+        kinds = {rows.schema[LABEL].dataType.typeName() for rows in (selected, second)}
+        if len(kinds) > 1 and kinds & {"string", "boolean"}:
             raise DataError(f"The label {titles[LABEL]!r} has another type in validation. Cast it.")
         selected = selected.withColumn(VALIDATION, F.lit(False))
         selected = selected.union(second.withColumn(VALIDATION, F.lit(True)))

@@ -5,15 +5,14 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pyarrow as pa
 from pyspark.ml import Model
 from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.data import features
+from spark_gpu_bind.data.arrow_types import arrow_type
 from spark_gpu_bind.data.columns import Columns, column
 from spark_gpu_bind.data.parquet_plan import ROW_ADDRESS, parquet_source, with_row_input
 from spark_gpu_bind.data.udf import stream_udf
@@ -123,7 +122,7 @@ class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
             features=found,
             inputs=self.description.inputs,
             missing=self.description.missing,
-            outputs=pa.struct(to_arrow_schema(wanted)),
+            outputs=arrow_type(wanted),
             source=source,
             margin_column=margin.name if margin else None,
             batch_size=batch_size,

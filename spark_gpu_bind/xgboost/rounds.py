@@ -12,12 +12,12 @@ from spark_gpu_bind.xgboost.description import History
 
 TRAIN, VALIDATION = "train", "validation"
 STATE_ATTRIBUTE = "spark_gpu_bind_checkpoint"
-_HIGHER_IS_BETTER = ("auc", "aucpr", "map", "ndcg", "pre", "ams", "interval-regression-accuracy")
+_HIGHER_IS_BETTER = ("auc", "map", "ndcg", "pre", "ams", "interval-regression-accuracy")
 
 
 def best_round(metric: str, scores: Sequence[float], maximize: bool | None) -> int:
     if maximize is None:
-        maximize = metric.partition("@")[0].rstrip("-") in _HIGHER_IS_BETTER
+        maximize = metric != "mape" and metric.startswith(_HIGHER_IS_BETTER)  # as XGBoost guesses
     losses = [math.inf if math.isnan(s) else -s if maximize else s for s in scores]
     return losses.index(min(losses))
 
@@ -55,6 +55,31 @@ class Rounds:
                 return after(model, evals_log)
 
         return AfterRound()
+
+    def resumed(self, xgb: Any, callback: Any) -> Any:
+        """A user's callback, with rounds numbered as if the fit had not been interrupted."""
+        skipped, kinds = self.done, xgb.callback
+        # These two add the booster's rounds themselves.
+        if not skipped or isinstance(callback, kinds.EarlyStopping | kinds.TrainingCheckPoint):
+            return callback
+
+        class Renumbered(kinds.TrainingCallback):  # type: ignore[misc,name-defined]
+            def before_training(self, model: Any) -> Any:
+                model = callback.before_training(model)
+                if isinstance(callback, kinds.LearningRateScheduler):  # it sets the next round's
+                    callback.after_iteration(model, skipped - 1, {})
+                return model
+
+            def after_training(self, model: Any) -> Any:
+                return callback.after_training(model)
+
+            def before_iteration(self, model: Any, epoch: int, evals_log: History) -> Any:
+                return callback.before_iteration(model, epoch + skipped, evals_log)
+
+            def after_iteration(self, model: Any, epoch: int, evals_log: History) -> Any:
+                return callback.after_iteration(model, epoch + skipped, evals_log)
+
+        return Renumbered()
 
     def _after_round(self, booster: Any, log: History) -> bool:
         self.done += 1

@@ -29,12 +29,21 @@ def session_if_any() -> SparkSession | None:
 
 
 def metadata_file(stage: Any, values: Mapping[str, Any]) -> dict[str, bytes]:
+    plain = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in values.items()}
+    for name, value in plain.items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise ModelFileError(
+                f"{name} holds code or data, and nothing is saved with pickle. Set it to None "
+                "before saving, or save the fitted model."
+            ) from None
     metadata = {
         "class": f"spark_gpu_bind.xgboost.{type(stage).__name__}",
         "timestamp": int(time.time() * 1000),
         "sparkVersion": pyspark.__version__,
         "uid": stage.uid,
-        "paramMap": values,
+        "paramMap": plain,
         "defaultParamMap": {},
     }
     return {METADATA_FILE: json.dumps(metadata).encode() + b"\n"}

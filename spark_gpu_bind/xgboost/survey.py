@@ -1,11 +1,9 @@
 """What only the rows can tell: vocabularies, classes, widths and sparsity, agreed by all ranks."""
 
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -27,23 +25,6 @@ def rows_of(store: RowStore, validation: bool) -> Iterator[pa.RecordBatch]:
             yield batch.filter(marks if validation else pc.invert(marks))
         elif not validation:
             yield batch
-
-
-def checksum(store: RowStore) -> int:
-    """The same however the rows are ordered and split, to tell a checkpoint's table from others."""
-    return sum(_column_checksum(column) for batch in store.batches() for column in batch.columns)
-
-
-def _column_checksum(column: pa.Array) -> int:
-    if arrays.is_vector(column.type):
-        return _column_checksum(column.field("indices")) + _column_checksum(column.field("values"))
-    if arrays.is_list(column.type):
-        return _column_checksum(column.flatten())
-    if arrays.numeric_dtype(column.type) is None:
-        counts = pc.value_counts(column).to_pylist()
-        return sum(zlib.crc32(str(c["values"]).encode()) * c["counts"] for c in counts)
-    numbers = arrays.to_numpy(pa.chunked_array([column]), "", (), np.float32)
-    return int(numbers.view(np.uint32).sum(dtype=np.uint64))
 
 
 @dataclass(frozen=True)

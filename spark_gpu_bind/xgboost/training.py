@@ -14,10 +14,17 @@ from spark_gpu_bind.distributed import network, placement
 from spark_gpu_bind.distributed.context import RankContext
 from spark_gpu_bind.errors import DataError, ModelFileError, PreflightError, SettingError
 from spark_gpu_bind.xgboost import communicator, constraints, gpu_memory, library, rounds
-from spark_gpu_bind.xgboost.description import CLASSIFIER, RANKER, Description, booster_facts
+from spark_gpu_bind.xgboost.checksum import checksum
+from spark_gpu_bind.xgboost.description import (
+    CLASSIFIER,
+    RANKER,
+    Description,
+    History,
+    booster_facts,
+)
 from spark_gpu_bind.xgboost.inputs import LABEL, VALIDATION
 from spark_gpu_bind.xgboost.matrices import MatrixBuilder
-from spark_gpu_bind.xgboost.survey import Survey, checksum
+from spark_gpu_bind.xgboost.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class Training:
             if context.device.is_gpu
             else library.explaining_hidden_gpus()
         ):
-            booster, progress = self._boost(context, xgb, builder, parameters, state)
+            booster, history, best = self._boost(context, xgb, builder, parameters, state)
         if context.rank:
             return None
         description = Description(
@@ -83,8 +90,8 @@ class Training:
             classes=None if classes is None else tuple(classes),
             label=self.roles[LABEL] if single_label else None,
             missing=self.values["missing"],
-            best_iteration=None if progress.best is None else booster.num_boosted_rounds() - 1,
-            history=progress.history,
+            best_iteration=best,
+            history=history,
             **booster_facts(booster, xgb.__version__),
         )
         return bytes(booster.save_raw("ubj")), description
@@ -128,7 +135,8 @@ class Training:
         builder: MatrixBuilder,
         parameters: dict[str, Any],
         state: dict[str, Any],
-    ) -> tuple[Any, rounds.Rounds]:
+    ) -> tuple[Any, History, int | None]:
+        """The booster, its history, and its best round if training stopped early."""
         values, start = self.values, None
         if self.start is not None:
             start = library.load_for_category_codes(self.start)
@@ -163,13 +171,17 @@ class Training:
             callbacks=[
                 library.staying_on(context.device),
                 progress.callback(xgb),
-                *values["callbacks"],
+                *(progress.resumed(xgb, callback) for callback in values["callbacks"]),
             ],
             verbose_eval=False,
         )
-        if progress.best is not None:  # cut, so that plain XGBoost predicts the same from the file
-            booster = booster[: booster.num_boosted_rounds() - progress.done + progress.best + 1]
-        return booster, progress
+        best = booster.attr("best_iteration")  # from an EarlyStopping callback
+        if progress.best is not None:
+            best = booster.num_boosted_rounds() - progress.done + progress.best
+        if best is None:
+            return booster, progress.history, None
+        # Cut, so that plain XGBoost predicts the same from the file.
+        return booster[: int(best) + 1], progress.history, int(best)
 
     def _resumed(self, saved: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
         keys = ["schema"] if self.same_fit else ["schema", "rows"]

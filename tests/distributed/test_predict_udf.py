@@ -80,3 +80,13 @@ def test_mismatches_name_both_sides(spark, fault, error, message):
     score = sgb.predict_udf(load, "long", device="cpu")
     with pytest.raises(Exception, match=f"{error.__name__}: .*{message}"):
         spark.range(0, 5, 1, 1).select(score("id")).collect()
+
+
+def test_a_model_may_reuse_its_output_buffer(spark):
+    def load(_):
+        buffer = np.empty(100)
+        return lambda ids: np.multiply(ids, 2.0, out=buffer[: len(ids)])
+
+    score = sgb.predict_udf(load, "double", "numpy", batch_size=100)
+    scored = spark.range(0, 3000, 1, 1).select(score("id")).collect()
+    assert [row[0] for row in scored] == list(range(0, 6000, 2))

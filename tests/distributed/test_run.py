@@ -1,9 +1,12 @@
 import ctypes
+import importlib
 import json
 import logging
+import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import threading
 import time
 
@@ -150,6 +153,56 @@ def test_the_first_cause_is_reported_and_the_other_ranks_stop(cluster, tmp_path,
     assert gone(*pids)
     assert free_port("127.0.0.1", ports[0])
     assert sgb.run(lambda ctx: ctx.rank, workers=2) == [0, 1]
+
+
+@pytest.mark.parametrize("how", ["raise", "kill"])
+def test_the_ranks_children_end_with_a_failed_job(spark, tmp_path, how):
+    def train(ctx):
+        forked = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+        forked.start()
+        for pid in (forked.pid, subprocess.Popen(["sleep", "600"]).pid):
+            (tmp_path / str(pid)).touch()
+        ctx.all_gather(None)
+        misbehave(how if ctx.rank else "sleep")
+
+    with pytest.raises(RankError, match=r"^Rank 1 on"):
+        sgb.run(train, workers=2)
+    assert len(os.listdir(tmp_path)) == 4 and gone(*map(int, os.listdir(tmp_path)))
+
+
+def test_a_rank_that_skips_all_gather_is_named(spark):
+    with pytest.raises(RankError, match=r"^Rank 1 .* returned while others wait in all_gather"):
+        sgb.run(lambda ctx: ctx.rank or ctx.all_gather(1), workers=2)
+
+
+def test_a_data_loaders_worker_cannot_repeat_the_rows(spark):
+    def train(ctx):
+        from torch.utils.data import DataLoader, IterableDataset
+
+        class Rows(IterableDataset):
+            def __iter__(self):
+                return ctx.batches(4)
+
+        return list(DataLoader(Rows(), batch_size=None, num_workers=1))
+
+    with pytest.raises(sgb.GpuBindError, match="num_workers=0"):
+        sgb.run(train, spark.range(8), device="cpu")
+
+
+def test_timestamps_reach_the_ranks(spark):
+    table = spark.sql("select timestamp_seconds(86400) at, array(timestamp_seconds(0)) more")
+    results = sgb.run(lambda ctx: [t for b in ctx.batches(9, "numpy") for t in b["at"]], table, 2)
+    assert [moment.timestamp() for moments in results for moment in moments] == [86400]
+
+
+def test_logging_that_a_module_set_up_reaches_the_driver(spark, tmp_path, capsys):
+    (tmp_path / "logs_early.py").write_text(
+        "import logging\nlog = logging.getLogger('early')\nlog.addHandler(logging.StreamHandler())\n"
+        "def work(ctx): log.warning('from a handler')"
+    )
+    spark.sparkContext.addPyFile(str(tmp_path / "logs_early.py"))
+    sgb.run(importlib.import_module("logs_early").work)
+    assert capsys.readouterr().out.count("[rank 0] from a handler") == 1
 
 
 def test_a_rank_that_dies_before_joining_is_reported(spark):

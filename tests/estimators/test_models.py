@@ -158,9 +158,23 @@ def test_a_scikit_learn_model_with_categories_is_adopted(engine, table):
     )
     np.testing.assert_allclose(chances(model, table), trained.predict_proba(rows)[:, 1], atol=1e-6)
     with pytest.raises(DataError, match="in that order"):
-        XGBModel.from_booster(trained, ["plan", "age"])
+        XGBModel.from_booster(trained, ["PLAN", "age"])
+    if stores_categories:
+        with pytest.raises(DataError, match="knows the categories of 'plan'"):
+            XGBModel.from_booster(trained, categories={"plan": list("abc")})
     with pytest.raises(SettingError, match="2 distinct classes"):
         XGBModel.from_booster(trained, classes=[1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("kind", "objective"),
+    [(xgb.XGBRegressor, "binary:logistic"), (xgb.XGBClassifier, "reg:logistic")],
+)
+def test_a_scikit_learn_models_class_says_what_it_predicts(engine, table, kind, objective):
+    rows = churn()[["age"]]
+    trained = kind(objective=objective, n_estimators=3, n_jobs=1).fit(rows, rows.age > 45)
+    scored = XGBModel.from_booster(trained, device=engine.device).transform(table).collect()
+    np.testing.assert_allclose([row.prediction for row in scored], trained.predict(rows), atol=1e-6)
 
 
 def test_an_xgboost_spark_model_is_adopted(engine, table):

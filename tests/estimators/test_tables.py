@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost as xgb
-from pyspark.ml.feature import StringIndexer
+from pyspark.ml.feature import StringIndexer, VectorAssembler
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
@@ -73,6 +73,7 @@ def test_columns_match_by_name_in_any_order_case_or_batch_size(every_type):
             lambda t: t.withColumn("kind", F.lit(1)),
             "'kind' has type int.*trained on it as a category",
         ),
+        (lambda t: t.withColumn("at", F.col("local")), "'at' has type timestamp_ntz"),
         (lambda t: t.withColumn("day", F.create_map()), "'day' has type map"),
         (lambda t: t.withColumn("prediction", F.lit(1)), "already has a column 'prediction'"),
         (lambda t: t.select("*", F.lit(1).alias("PRICE")), "2 columns are named 'price'"),
@@ -108,6 +109,20 @@ def test_a_column_name_is_never_read_as_sql(engine, name):
     np.testing.assert_allclose(scores(model, table), booster.inplace_predict(rows), atol=1e-6)
 
 
+def test_a_vector_assembled_in_another_order_is_refused(engine, tmp_path):
+    def assembled(*names):
+        table = engine.spark.range(9).selectExpr("id a", "-id b", "id label")
+        return VectorAssembler(inputCols=list(names), outputCol="features").transform(table)
+
+    engine.make(XGBRegressor, workers=1, batch_size=np.int64(5)).fit(assembled("a", "b")).save(
+        tmp_path
+    )
+    model = XGBModel.load(tmp_path)
+    assert len(scores(model, assembled("a", "b"))) == 9
+    with pytest.raises(DataError, match=r"another order.*as before: a, b"):
+        model.transform(assembled("b", "a"))
+
+
 def test_a_string_indexer_column_is_categorical(engine):
     table = engine.table(pd.DataFrame({"text": list("abcdef") * 30, "label": [0, 1] * 90}))
     indexer = StringIndexer(inputCol="text", outputCol="code", stringOrderType="alphabetAsc")
@@ -130,6 +145,7 @@ def test_a_string_indexer_column_is_categorical(engine):
         ({"early_stopping_rounds": 3}, SettingError, "needs `validation`"),
         ({"tree_method": "exact"}, SettingError, "use one of: hist"),
         ({"features": ["id", "label"]}, DataError, "is also the label"),
+        ({"features": "id", "sparse": True}, SettingError, "is for vectors"),
         ({"features": "blob"}, DataError, "'blob' has type binary"),
         ({"features": "id", "label": "lable"}, DataError, "Did you mean 'label'"),
     ],

@@ -1,6 +1,4 @@
 import os
-import signal
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,26 +7,15 @@ import xgboost as xgb
 from harness import CONNECTED, local_ports, xgboost_before
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
+from regression import XY, plane, predicted
 from scipy.sparse import random as sparse_random
 from sklearn.datasets import load_digits
 from sklearn.metrics import ndcg_score
 
 import spark_gpu_bind as sgb
-from spark_gpu_bind.errors import DataError, ModelFileError, RankError
+from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.xgboost import XGBClassifier, XGBModel, XGBRanker, XGBRegressor
-
-XY = ["x", "y"]
-
-
-def plane(rows=600, seed=0):
-    random = np.random.default_rng(seed)
-    frame = pd.DataFrame(random.normal(size=(rows, 2)).astype("f4"), columns=XY)
-    return frame.assign(label=frame.x * 2 - frame.y + random.normal(size=rows) / 2)
-
-
-def predicted(model, table, name="prediction"):
-    values = [row[0] for row in model.transform(table).select(name).collect()]
-    return np.array([v.toArray() if hasattr(v, "toArray") else v for v in values])
+from spark_gpu_bind.xgboost.rounds import best_round
 
 
 def plain(model, matrix, **options):
@@ -127,6 +114,19 @@ def test_early_stopping_keeps_the_best_round(engine, as_column):
     assert error == pytest.approx(min(scores), rel=1e-4)
 
 
+def test_xgboosts_own_early_stopping_callback_cuts_the_model_too(engine):
+    values = {"n_estimators": 200, "eta": 0.5, "workers": 1, "eval_metric": ("mae", "rmse")}
+    estimator = engine.make(XGBRegressor, callbacks=xgb.callback.EarlyStopping(rounds=3), **values)
+    model = estimator.fit(engine.table(plane(200)), validation=engine.table(plane(200, seed=1)))
+    best = np.argmin(model.evals_result["validation"]["rmse"])
+    assert model.best_iteration == best == model.description.rounds - 1
+
+
+def test_a_metrics_direction_is_guessed_as_xgboost_does():
+    names = ("auc_score", "ndcg@5-", "map", "mape", "rmse")
+    assert [best_round(name, [0.1, 0.9], None) for name in names] == [1, 1, 1, 0, 0]
+
+
 @pytest.mark.skipif(xgboost_before(3, 0), reason="needs XGBoost 3.0")
 def test_external_memory_and_spilling_train_the_same_model(engine):
     table = engine.table(plane(3000))
@@ -204,6 +204,16 @@ def test_custom_objective_callback_and_continued_training(engine):
     np.testing.assert_allclose(predicted(continued, table), predicted(straight, table), atol=1e-4)
 
 
+def test_continuing_keeps_the_models_margin_and_missing_value(engine):
+    frame = plane().assign(prior=100.0, label=lambda f: f.label + 100)
+    table, common = engine.table(frame), {"features": XY, "workers": 1}
+    first = engine.make(XGBRegressor, base_margin="prior", missing=-9, **common).fit(table)
+    continued = engine.make(XGBRegressor, xgb_model=first, **common).fit(table)
+    assert np.abs(predicted(continued, table) - frame.label).mean() < 1
+    with pytest.raises(SettingError, match="trained with -9"):
+        engine.make(XGBRegressor, xgb_model=first, missing=0, **common).fit(table)
+
+
 def test_continuing_keeps_a_foreign_models_objective_and_categories(engine):
     frame = plane().assign(kind=pd.Categorical(list("bca") * 200, list("cab")))
     frame["label"] = np.exp(frame.x) + (frame.kind == "a") * 5
@@ -224,44 +234,6 @@ def test_constraints_take_column_names(engine):
     model = engine.make(XGBRegressor, workers=1, **values).fit(engine.table(plane()))
     along_x = np.column_stack([np.linspace(-2, 2, 50), np.zeros(50)])
     assert (np.diff(plain(model, along_x)) <= 0).all()
-
-
-class Interrupt(xgb.callback.TrainingCallback):
-    """Logs each round, and stops the last rank once, in the sixth."""
-
-    def __init__(self, folder, how):
-        self.folder, self.how = Path(folder), how
-
-    def after_iteration(self, model, epoch, evals_log):
-        if xgb.collective.get_rank() == xgb.collective.get_world_size() - 1:
-            with open(self.folder / "rounds", "a") as log:
-                print(model.num_boosted_rounds(), file=log)
-            if len((self.folder / "rounds").read_text().split()) == 6:
-                if self.how == "raise":
-                    raise ValueError("interrupted")
-                os.kill(os.getpid(), signal.SIGKILL)
-        return False
-
-
-def test_training_resumes_from_its_checkpoint_after_a_rank_is_killed(engine, tmp_path):
-    values = {"checkpoint_dir": tmp_path / "checkpoints", "checkpoint_interval": 4}
-    estimator = engine.make(XGBRegressor, callbacks=[Interrupt(tmp_path, "kill")], **values)
-    with pytest.warns(UserWarning, match="Resuming from the last checkpoint"):
-        model = estimator.fit(engine.table(plane()))
-    assert (tmp_path / "rounds").read_text().split() == list("1234565678")
-    assert model.description.rounds == len(model.evals_result["train"]["rmse"]) == 8
-    assert not list((tmp_path / "checkpoints").iterdir())
-
-
-def test_a_later_fit_resumes_only_on_the_same_rows(engine, tmp_path):
-    values = {"checkpoint_dir": str(tmp_path / "c"), "checkpoint_interval": 4, "workers": 1}
-    estimator = engine.make(XGBRegressor, callbacks=[Interrupt(tmp_path, "raise")], **values)
-    with pytest.raises(RankError, match="interrupted"):
-        estimator.fit(engine.table(plane()))
-    with pytest.raises(ModelFileError, match="made from other rows"):
-        estimator.fit(engine.table(plane().assign(x=lambda f: f.x * 2)))
-    estimator.fit(engine.table(plane()))
-    assert (tmp_path / "rounds").read_text().split() == list("1234565678")
 
 
 def test_ranks_connect_to_each_other_on_the_given_ports(engine, tmp_path):

@@ -22,6 +22,7 @@ def test_a_foreign_vocabulary_is_used_where_the_column_can_hold_it():
         {"data_type": T.DoubleType(), "categories": ("a", "b"), "indexed_as": ["b", "a"]},
         {"data_type": T.DoubleType(), "categories": ("1", "2")},
         {"data_type": T.LongType(), "categories": ("a", "b")},
+        {"data_type": T.LongType(), "categories": ("02134", "90210")},
         {"data_type": T.StringType()},
         {"data_type": T.DoubleType(), "sparse": True},
     ],
