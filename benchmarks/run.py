@@ -1,7 +1,7 @@
 """Time spark_gpu_bind, its peers and Spark's floor side by side, and check that they agree.
 
 python benchmarks/run.py                                  # the published workload, on one GPU
-python benchmarks/run.py --device cpu --rows 40000 --trees 5 --slots 2 predict fit
+python benchmarks/run.py --device cpu --rows 200000 --trees 100 --slots 2 predict fit
 """
 
 import argparse
