@@ -131,6 +131,12 @@ def _scheduling(conf: Conf, resource: str) -> Iterator[Finding]:
 
 
 def _discovery(conf: Conf, resource: str) -> Iterator[Finding]:
+    for role in ("worker", "executor"):
+        script = conf.get(f"spark.{role}.resource.{resource}.discoveryScript")
+        if script and not (Path(script).is_file() and os.access(script, os.X_OK)):
+            message = f"The discovery script {script} cannot run here."
+            remedy = "It must exist and be executable at that path on every GPU host."
+            yield Finding(WARNING, _TOPIC, message, remedy)
     master = conf.get("spark.master", "")
     # Where the cluster manager starts executors itself, they discover; elsewhere the workers do.
     owner = "executor" if master.startswith(("yarn", "k8s")) else "worker"
@@ -138,12 +144,9 @@ def _discovery(conf: Conf, resource: str) -> Iterator[Finding]:
     if not _number(conf, f"{key}.amount"):
         return
     otherwise = {"spark.resources.discoveryPlugin", f"spark.{owner}.resourcesFile"} & conf.keys()
-    if not (script := conf.get(f"{key}.discoveryScript")) and not otherwise:
+    if not conf.get(f"{key}.discoveryScript") and not otherwise:
         remedy = f"Set {key}.discoveryScript; `spark-gpu-bind conf` prints one."
         yield Finding(ERROR, _TOPIC, "There is no discovery script.", remedy)
-    if script and not (Path(script).is_file() and os.access(script, os.X_OK)):
-        remedy = "It must exist and be executable at that path on every GPU host."
-        yield Finding(WARNING, _TOPIC, f"The discovery script {script} cannot run here.", remedy)
     if master.startswith("k8s") and not conf.get(f"{key}.vendor"):
         remedy = f"Set {key}.vendor nvidia.com"
         yield Finding(ERROR, _TOPIC, "Kubernetes needs the GPUs' vendor.", remedy)

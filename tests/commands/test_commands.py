@@ -79,6 +79,7 @@ def test_doctor_finds_bad_builds(packages, message):
         ({"spark.python.daemon.module": ""}, "hook is off"),
         ({"spark.executor.resource.gpu.discoveryScript": ""}, "no discovery script"),
         ({"spark.master": "spark://m", "spark.worker.resource.gpu.amount": "1"}, "no discovery"),
+        ({"spark.master": "", "spark.executor.resource.gpu.discoveryScript": "/no"}, "cannot run"),
         ({"spark.master": "k8s://m"}, "needs the GPUs' vendor"),
         ({"spark.executor.resource.gpu.amount": "1.5"}, "is a fraction"),
         ({"spark.yarn.am.resource.gpu.amount": "0"}, "Nothing in the file"),
