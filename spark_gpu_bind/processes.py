@@ -57,6 +57,14 @@ def pid_space() -> str:
         return socket.gethostname()
 
 
+def lifeline() -> int:
+    """The read end of a pipe whose only writer is this process: forks do not keep it open."""
+    read_end, write_end = os.pipe()
+    held = [write_end]
+    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+    return read_end
+
+
 def arm_lifeline(read_end: int, victim: int) -> None:
     """Have the kernel kill `victim` (a pid, or minus a group) when the pipe's writers are gone.
 

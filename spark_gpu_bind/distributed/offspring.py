@@ -7,6 +7,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from spark_gpu_bind import processes
+
 _KILL_OWN_GROUP_AT_END_OF_INPUT = "import os; os.read(0, 1); os.killpg(0, 9)"
 
 
@@ -26,11 +28,8 @@ def tied_to_this_process() -> Iterator[None]:
 
 @functools.cache
 def _watcher() -> subprocess.Popen[bytes]:
-    reader, writer = os.pipe()
-    held = [writer]
-    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
     command = [sys.executable, "-S", "-c", _KILL_OWN_GROUP_AT_END_OF_INPUT]
-    with open(reader, "rb") as line:
+    with open(processes.lifeline(), "rb") as line:
         return subprocess.Popen(
             command, stdin=line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         )

@@ -61,10 +61,7 @@ def _tie_descendants_to_this_process() -> None:
     """Spark's daemon signals its group when it exits, but not when it is killed."""
     os.setpgid(0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    reader, writer = os.pipe()
-    processes.arm_lifeline(reader, -os.getpid())
-    held = [writer]
-    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+    processes.arm_lifeline(processes.lifeline(), -os.getpid())
 
 
 def _starts_cuda(modules: list[str]) -> bool:
