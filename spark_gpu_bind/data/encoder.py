@@ -1,5 +1,6 @@
 """From Arrow rows to a float32 matrix on a device, or to a sparse one on the host."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Sequence
@@ -64,6 +65,17 @@ class Encoder:
         for part, block in zip(staged, blocks, strict=True):
             matrix[:, part.slots] = block
         return matrix
+
+    def infinite_feature(self, matrix: Any) -> Feature | None:
+        """The first feature with an infinite value in an assembled matrix."""
+        library = self._target.library
+        if self.sparse:
+            slots = matrix.indices[np.isinf(matrix.data)]
+        else:
+            slots = library.flatnonzero(library.isinf(matrix).any(axis=0))
+        if not slots.size:
+            return None
+        return self._features[bisect.bisect_right(self._starts, int(slots.min())) - 1]
 
     def _without_missing(self, block: Any, part: Part) -> Any:
         # Not left to XGBoost, which would also blank the category whose code equals `missing`.

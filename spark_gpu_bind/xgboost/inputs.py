@@ -94,6 +94,8 @@ def require_complete(roles: Mapping[str, str], batch: pa.RecordBatch) -> None:
                 f"The {role} column {name!r} has {problem}. Filter those rows out first, as with "
                 f"df.dropna(subset={name.split(', ')!r})."
             )
+        if role == WEIGHT and (pc.min(values).as_py() or 0) < 0:
+            raise DataError(f"The weight column {name!r} has negative values. Filter them out.")
 
 
 def _find_roles(columns: Columns, given: Mapping[str, Any]) -> dict[str, list[T.StructField]]:

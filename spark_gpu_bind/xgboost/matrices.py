@@ -50,7 +50,12 @@ class MatrixBuilder:
 
         feed = self._feed(xgb, source)
         kind = xgb.ExtMemQuantileDMatrix if self.external else xgb.QuantileDMatrix
-        matrix = kind(feed, ref=reference, enable_categorical=True, **self.options)
+        try:
+            matrix = kind(feed, ref=reference, enable_categorical=True, **self.options)
+        except xgb.core.XGBoostError as error:
+            if "contains `inf`" in str(error):  # it does not say where
+                self._require_finite(source())
+            raise
         feed.release()
         if ranked is not None and ranked.num_rows:
             self._set_groups(matrix, ranked)
@@ -83,6 +88,14 @@ class MatrixBuilder:
                 kept.clear()
 
         return Feed(**options)
+
+    def _require_finite(self, batches: Iterator[pa.RecordBatch]) -> None:
+        for batch in self._encoded(batches):
+            if feature := self.encoder.infinite_feature(batch["data"]):
+                raise DataError(
+                    f"Column {feature.name!r} has values that are infinite, or too large for "
+                    "float32. Clip them, or replace them with null."
+                ) from None
 
     def _fits_on_gpu(self) -> bool:
         if self.external or self.encoder.sparse or not (free := free_bytes(self.target)):

@@ -282,3 +282,19 @@ def test_bad_rows_are_named(engine, rows, values, message):
     table = engine.spark.createDataFrame(rows, "x array<double>, label string").coalesce(1)
     with pytest.raises(DataError, match=message):
         engine.make(XGBClassifier, workers=1, **values).fit(table)
+
+
+@pytest.mark.parametrize(
+    ("bad", "values", "message"),
+    [
+        ({"z": 1e300}, {}, "'z' has values that are infinite, or too large"),
+        ({"z": -np.inf}, {"sparse": True}, "'z' has values that are infinite"),
+        ({"v": Vectors.dense(0, np.inf)}, {}, "'v' has values that are infinite"),
+        ({"w": -1.0}, {}, "weight column 'w' has negative values"),
+    ],
+)
+def test_numbers_that_xgboost_refuses_are_traced_to_their_column(engine, bad, values, message):
+    good = {"v": Vectors.dense(1, 2), "z": 1.0, "w": 1.0, "label": 1.0}
+    table = engine.spark.createDataFrame([good, good | bad]).coalesce(1)
+    with pytest.raises(DataError, match=message):
+        engine.make(XGBRegressor, weight="w", **values).fit(table)
