@@ -65,9 +65,9 @@ class Bench(contextlib.ExitStack):
             self.answers[name] = action()
             seconds.append(time.perf_counter() - start)
         self.medians[name] = statistics.median(seconds[1:] or seconds)
-        print(
-            f"{name:62} cold {seconds[0]:6.2f} s   median {self.medians[name]:6.2f} s", flush=True
-        )
+        warm = ", ".join(f"{value:.2f}" for value in seconds[1:])
+        figures = f"cold {seconds[0]:6.2f} s   median {self.medians[name]:6.2f} s"
+        print(f"{name:66} {figures} of {warm or 'that run'}", flush=True)
         return self.answers[name]
 
     def agree(self, values, tolerance):

@@ -63,7 +63,7 @@ class RoundsTimer(xgboost.callback.TrainingCallback):
         return model
 
 
-def fit(bench, frame=None, title="fit", **values):
+def fit(bench, frame=None, title="fit", slow_peer=False, **values):
     from xgboost.spark import SparkXGBRegressor
 
     frame = frame or table(bench, bench.options.rows)
@@ -72,9 +72,7 @@ def fit(bench, frame=None, title="fit", **values):
         f"{title}: ours, direct_read=False",
         f"{title}: xgboost.spark",
     )
-    bench.time(
-        ours, lambda: estimator(bench, callbacks=[RoundsTimer()], **values).fit(frame), slow=True
-    )
+    bench.time(ours, lambda: estimator(bench, callbacks=[RoundsTimer()], **values).fit(frame))
     bench.time(
         shuffled, lambda: estimator(bench, direct_read=False, **values).fit(frame), slow=True
     )
@@ -82,7 +80,7 @@ def fit(bench, frame=None, title="fit", **values):
     peer = SparkXGBRegressor(
         device=bench.options.device, n_estimators=trees, max_depth=DEPTH, verbose=False
     )
-    bench.time(theirs, lambda: peer.fit(packed(frame)), slow=True)
+    bench.time(theirs, lambda: peer.fit(packed(frame)), slow=slow_peer)
 
     sample = frame.limit(20_000).toPandas().to_numpy()
     models = {
@@ -150,7 +148,7 @@ def scaling(bench):
     """A tenth of the rows, for time; then fresh workers, for memory."""
     rows = bench.options.rows
     tenth = table(bench, rows // 10)
-    model = bench.time("fit, a tenth of the rows: ours", lambda: estimator(bench).fit(tenth), True)
+    model = bench.time("fit, a tenth of the rows: ours", lambda: estimator(bench).fit(tenth))
     bench.time("predict, a tenth of the rows: ours", lambda: total(model.transform(tenth)))
 
     bench.stop_spark()
@@ -170,5 +168,6 @@ def scaling(bench):
 
 def wide(bench):
     frame = table(bench, bench.options.rows // 32, columns=1000)
-    fit(bench, frame, "fit, 1,000 columns", n_estimators=max(bench.options.trees // 5, 1))
+    trees = max(bench.options.trees // 5, 1)
+    fit(bench, frame, "fit, 1,000 columns", slow_peer=True, n_estimators=trees)
     predict(bench, frame, "predict, 1,000 columns", "fit, 1,000 columns", batches=(10_000,))

@@ -34,7 +34,9 @@ def main():
     parser.add_argument("--trees", type=int, default=500)
     parser.add_argument("--slots", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=3, help="warm runs, after one cold run")
-    parser.add_argument("--slow-repeats", type=int, default=1, help="the same for the slowest")
+    parser.add_argument(
+        "--slow-repeats", type=int, default=1, help="the same, for slow runs with no target"
+    )
     parser.add_argument("--skip", default="", help="leave out runs whose name has this text")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

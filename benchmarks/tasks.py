@@ -32,7 +32,7 @@ def overhead(bench):
                     f"trivial tasks: {name}", numbers(TRIVIAL_TASKS, numSlices=TRIVIAL_TASKS).sum
                 )
             short = numbers(GPU_TASKS, numSlices=GPU_TASKS).map(short_gpu_task)
-            bench.time(f"40 CuPy tasks: {name}", short.sum, slow="conf" in options)
+            bench.time(f"40 CuPy tasks: {name}", short.sum)
     bench.agree({name: bench.answers.get(f"40 CuPy tasks: {name}") for name in setups}, 0)
     bench.compare("trivial tasks: hook", "trivial tasks: stock Spark")
     bench.compare("40 CuPy tasks: hook", "40 CuPy tasks: worker.reuse=false")
