@@ -1,5 +1,6 @@
 """The benchmark's cluster, stopwatch and report."""
 
+import collections
 import contextlib
 import math
 import statistics
@@ -12,6 +13,7 @@ from spark_gpu_bind.testing import embedded_cluster, faults, simulated_cluster
 
 ARROW_BATCH = "spark.sql.execution.arrow.maxRecordsPerBatch"
 COLUMNAR_INPUT = "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"
+SAMPLE_SECONDS = 0.1
 
 
 class Bench(contextlib.ExitStack):
@@ -90,21 +92,46 @@ class Bench(contextlib.ExitStack):
         print("\nSpeed-ups (above 1 is faster):", *self.ratios, sep="\n")
 
 
-def peak_worker_mib(action):
-    """The most resident memory that any one worker has while `action` runs."""
-    peak, done = [0], threading.Event()
+@contextlib.contextmanager
+def sampling(take_sample):
+    done = threading.Event()
 
-    def sample():
-        while not done.wait(0.1):
-            for pid in (pid for pid, role in faults.own_processes().items() if role == "worker"):
-                with contextlib.suppress(OSError):
-                    peak.append(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) >> 8)
+    def repeat():
+        while not done.wait(SAMPLE_SECONDS):
+            take_sample()
 
-    sampler = threading.Thread(target=sample)
+    sampler = threading.Thread(target=repeat)
     sampler.start()
     try:
-        action()
+        yield
     finally:
         done.set()
         sampler.join()
-    return max(peak)
+
+
+def peak_worker_mib(action):
+    """The most resident memory that any one worker has while `action` runs."""
+    sizes = [0]
+
+    def measure():
+        for pid in (pid for pid, role in faults.own_processes().items() if role == "worker"):
+            with contextlib.suppress(OSError):
+                sizes.append(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) >> 8)
+
+    with sampling(measure):
+        action()
+    return max(sizes)
+
+
+@contextlib.contextmanager
+def printing_stages(spark):
+    """How long each Spark stage of the block ran."""
+    tracker, seen = spark.sparkContext.statusTracker(), collections.defaultdict(list)
+
+    def look():
+        for stage in tracker.getActiveStageIds():
+            seen[stage].append(time.perf_counter())
+
+    with sampling(look):
+        yield
+    print("stages:", ", ".join(f"{times[-1] - times[0]:.1f} s" for times in seen.values()))

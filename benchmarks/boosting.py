@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xgboost
-from bench import peak_worker_mib
+from bench import peak_worker_mib, printing_stages
 from pyspark import cloudpickle
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import functions as F
@@ -72,10 +72,14 @@ def fit(bench, frame=None, title="fit", slow_peer=False, **values):
         f"{title}: ours, direct_read=False",
         f"{title}: xgboost.spark",
     )
-    bench.time(ours, lambda: estimator(bench, callbacks=[RoundsTimer()], **values).fit(frame))
-    bench.time(
-        shuffled, lambda: estimator(bench, direct_read=False, **values).fit(frame), slow=True
-    )
+
+    def fitted(direct):
+        with printing_stages(bench.spark):
+            timed = estimator(bench, direct_read=direct, callbacks=[RoundsTimer()], **values)
+            return timed.fit(frame)
+
+    bench.time(ours, lambda: fitted(direct=True))
+    bench.time(shuffled, lambda: fitted(direct=False), slow=True)
     trees = values.get("n_estimators", bench.options.trees)
     peer = SparkXGBRegressor(
         device=bench.options.device, n_estimators=trees, max_depth=DEPTH, verbose=False
