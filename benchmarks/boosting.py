@@ -84,7 +84,8 @@ def fit(bench, frame=None, title="fit", slow_peer=False, **values):
     peer = SparkXGBRegressor(
         device=bench.options.device, n_estimators=trees, max_depth=DEPTH, verbose=False
     )
-    bench.time(theirs, lambda: peer.fit(packed(frame)), slow=slow_peer)
+    with bench.arrow_batches(100_000):
+        bench.time(theirs, lambda: peer.fit(packed(frame)), slow=slow_peer)
 
     sample = frame.limit(20_000).toPandas().to_numpy()
     models = {

@@ -18,11 +18,11 @@ SECTIONS = {
     "fit": boosting.fit,
     "predict": boosting.predict,
     "tensors": tensors.predict,
+    "wide": boosting.wide,
     "transfer": transfer.routes,
     "failures": tasks.failures,
     "scaling": boosting.scaling,
     "tasks": tasks.overhead,
-    "wide": boosting.wide,
 }
 
 
