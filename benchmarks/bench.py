@@ -20,7 +20,7 @@ class Bench(contextlib.ExitStack):
     def __init__(self, options, folder):
         super().__init__()
         self.options, self.folder, self.on_gpu = options, folder, options.device == "cuda"
-        self.medians, self.answers, self.ratios = {}, {}, []
+        self.medians, self.answers, self.ratios, self.disagreements = {}, {}, [], []
         self._spark = None
 
     @contextlib.contextmanager
@@ -77,7 +77,8 @@ class Bench(contextlib.ExitStack):
         if not all(
             math.isclose(v, min(values.values()), rel_tol=tolerance) for v in values.values()
         ):
-            raise SystemExit(f"The results differ: {values}")
+            self.disagreements.append(f"The results differ: {values}")
+            print(self.disagreements[-1], flush=True)
 
     def compare(self, ours, *peers):
         """Against the fastest of `peers`."""
@@ -88,7 +89,9 @@ class Bench(contextlib.ExitStack):
                 f"{self.medians[best] / self.medians[ours]:6.2f}x  {ours}  vs  {best}"
             )
 
-    def print_ratios(self):
+    def conclude(self):
+        if self.disagreements:
+            raise SystemExit("\n".join(self.disagreements))
         print("\nSpeed-ups (above 1 is faster):", *self.ratios, sep="\n")
 
 

@@ -45,7 +45,7 @@ def main():
         for name, section in SECTIONS.items():
             if name in (options.sections or SECTIONS):
                 section(bench)
-        bench.print_ratios()
+        bench.conclude()
 
 
 if __name__ == "__main__":
