@@ -24,6 +24,7 @@ from spark_gpu_bind.executor.broadcasts import BroadcastTable
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.header import TaskHeader, read_header, spark_version
 from spark_gpu_bind.executor.pool import LEAVING, Entry, Pool
+from spark_gpu_bind.executor.streams import without_delay
 from spark_gpu_bind.settings import Settings
 
 StockWorker = Callable[[socket.socket, bool], int]
@@ -68,7 +69,7 @@ class Front:
 
     def serve_task(self) -> int:
         """Returns the exit code that Spark's own worker would."""
-        header = read_header(self._spark.recv, self._version)
+        header = read_header(self._receive, self._version)
         self._broadcasts.apply(header)
         for _ in range(_HANDOFF_ATTEMPTS):
             grant, entry = self._admission.admit(header, self._pause)
@@ -81,6 +82,10 @@ class Front:
             f"{_HANDOFF_ATTEMPTS} Python workers in a row died before they took the task. See the "
             "executor's stderr, and check the host's free memory."
         )
+
+    def _receive(self, size: int) -> bytes:
+        without_delay(self._spark)
+        return self._spark.recv(size)
 
     def _pause(self, seconds: float) -> None:
         if self._poll(seconds):

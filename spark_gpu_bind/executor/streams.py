@@ -1,5 +1,6 @@
 """The streams that a bound worker gives to Spark's own worker code."""
 
+import contextlib
 import io
 import re
 import socket
@@ -17,6 +18,17 @@ shuffle or a checkpoint between the two. If the task has one worker, nvidia-smi 
 """
 
 
+def without_delay(spark: socket.socket) -> None:
+    """Send at once what is written, and acknowledge at once what has arrived.
+
+    Each side holds a small write back until its last one is acknowledged, which Linux puts off for
+    40 ms. The kernel soon forgets the second setting, so call this before each read.
+    """
+    with contextlib.suppress(OSError):  # a Unix socket has neither the options nor the delay
+        spark.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        spark.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+
+
 class Replay(io.RawIOBase):
     """The bytes that the front has read, and then the socket."""
 
@@ -30,7 +42,10 @@ class Replay(io.RawIOBase):
         return self._spark.fileno()
 
     def readinto(self, buffer: Any) -> int:
-        return self._already_read.readinto(buffer) or self._spark.recv_into(buffer)
+        if size := self._already_read.readinto(buffer):
+            return size
+        without_delay(self._spark)
+        return self._spark.recv_into(buffer)
 
 
 class ExplainingWriter:
