@@ -20,7 +20,7 @@ class Bench(contextlib.ExitStack):
     def __init__(self, options, folder):
         super().__init__()
         self.options, self.folder, self.on_gpu = options, folder, options.device == "cuda"
-        self.medians, self.answers, self.ratios, self.disagreements = {}, {}, [], []
+        self.medians, self.answers, self.ratios, self.disagreements = {}, {}, {}, []
         self._spark = None
 
     @contextlib.contextmanager
@@ -85,14 +85,14 @@ class Bench(contextlib.ExitStack):
         timed = [name for name in peers if name in self.medians]
         if timed and ours in self.medians:
             best = min(timed, key=self.medians.get)
-            self.ratios.append(
-                f"{self.medians[best] / self.medians[ours]:6.2f}x  {ours}  vs  {best}"
-            )
+            self.ratios[ours, best] = self.medians[best] / self.medians[ours]
 
     def conclude(self):
         if self.disagreements:
             raise SystemExit("\n".join(self.disagreements))
-        print("\nSpeed-ups (above 1 is faster):", *self.ratios, sep="\n")
+        print("\nSpeed-ups (above 1 is faster):")
+        for (ours, peer), ratio in self.ratios.items():
+            print(f"{ratio:6.2f}x  {ours}  vs  {peer}")
 
 
 @contextlib.contextmanager

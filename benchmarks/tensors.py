@@ -55,6 +55,9 @@ def predict(bench):
     ours, peers = "images: predict_udf", []
     score = sgb.predict_udf(load, "float", shapes=[SHAPE], device=device)
     bench.time(ours, scored_by(score))
+    by_rows = f"{ours}, columnar=False"
+    with bench.arrow_batches(16):
+        bench.time(by_rows, scored_by(score))
     direct = "images: predict_udf.with_column"
     bench.time(
         direct, lambda: score.with_column(frame, "y", "image").select(F.sum(F.abs("y"))).first()[0]
@@ -67,6 +70,6 @@ def predict(bench):
         with bench.arrow_batches(batch, columnar):
             bench.time(peers[-1], scored_by(peer))
     bench.spark.conf.unset("spark.sql.parquet.columnarReaderBatchSize")
-    bench.agree({name: bench.answers.get(name) for name in (ours, direct, *peers)}, 1e-3)
-    bench.compare(ours, *peers)
-    bench.compare(direct, *peers)
+    bench.agree({name: bench.answers.get(name) for name in (ours, by_rows, direct, *peers)}, 1e-3)
+    for name in (ours, by_rows, direct):
+        bench.compare(name, *peers)
