@@ -23,6 +23,7 @@ SECTIONS = {
     "failures": tasks.failures,
     "scaling": boosting.scaling,
     "tasks": tasks.overhead,
+    "handoff": tasks.handoff,
 }
 
 

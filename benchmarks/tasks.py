@@ -4,6 +4,7 @@ import ctypes
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import RankError
+from spark_gpu_bind.executor.header import spark_version
 
 SLOTS, TRIVIAL_TASKS, GPU_TASKS = 4, 400, 40
 
@@ -36,6 +37,20 @@ def overhead(bench):
     bench.agree({name: bench.answers.get(f"40 CuPy tasks: {name}") for name in setups}, 0)
     bench.compare("trivial tasks: hook", "trivial tasks: stock Spark")
     bench.compare("40 CuPy tasks: hook", "40 CuPy tasks: worker.reuse=false")
+
+
+def handoff(bench):
+    """Stock Spark at its best: over Unix sockets, it has no TCP delay either."""
+    if spark_version() < (4, 1):
+        return
+    bench.stop_spark()
+    conf = {"spark.python.unix.domain.socket.enabled": True}
+    names = [f"trivial tasks over Unix sockets: {name}" for name in ("hook", "stock Spark")]
+    for name, hook in zip(names, (True, False), strict=True):
+        with bench.cluster(min(SLOTS, bench.options.slots), conf, hook=hook) as spark:
+            count = 5 * TRIVIAL_TASKS  # enough for the JVM to warm up in the first run
+            bench.time(name, spark.sparkContext.range(count, numSlices=count).sum)
+    bench.compare(*names)
 
 
 def failures(bench):
