@@ -21,6 +21,7 @@ from spark_gpu_bind.testing.touch import touch_gpu_in_native_thread
 
 GPUS, STAGE_TASKS, HANG_SECONDS = 8, 100, 300
 _FAULTS = ("front", "worker", "cancel")
+_FAULT_WINDOW_SECONDS = 0.6
 _MEMORY_SLACK_MIB, _DESCRIPTOR_SLACK = 16, 4
 Row = tuple[int, str, str]  # a checkable number, Spark's address, the GPU used
 
@@ -59,16 +60,17 @@ def _run_stages(
 ) -> Outcome:
     """`seen` collects every process of the cluster, with its start time."""
     outcome, chance, injected = Outcome(), random.Random(seed), Counter[str]()
-    done = 0
+    done, window = 0, _FAULT_WINDOW_SECONDS
     while done < stages and not outcome.violations:
         offset = chance.randrange(10**9)
         shared = spark.sparkContext.broadcast([offset] * chance.choice([1, 100_000]))
+        start = time.monotonic()
         job = BackgroundJob(spark, _stage(spark, ("rdd", "sql", "whole GPUs")[done % 3], shared))
         planned = chance.sample(_FAULTS, chance.randrange(3)) if done >= 3 else []
         if done >= max(stages // 2, 3) and not injected["executor"]:
             planned.append("executor")
         for kind in planned:
-            if not job.wait(chance.uniform(0, 0.6)):
+            if not job.wait(chance.uniform(0, window)):
                 injected[kind] += faults.inject(kind, spark, chance)
         if not job.wait(HANG_SECONDS):
             outcome.violations.append(f"Stage {done} hung.")
@@ -76,6 +78,7 @@ def _run_stages(
             outcome.violations.append(f"Stage {done} failed: {without_java_trace(job.error)}")
         elif not job.error:
             rows, done = job.result or [], done + 1
+            window = min(window, (time.monotonic() - start) / 2)  # or a fast host outruns faults
             if [number for number, _, _ in rows] != list(range(offset, offset + STAGE_TASKS)):
                 outcome.violations.append(f"Stage {done} has wrong or lost results.")
             if any(uuids[int(address)] != used for _, address, used in rows):
