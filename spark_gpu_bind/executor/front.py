@@ -63,7 +63,7 @@ class Front:
         self._pool = Pool(self._folder)
         self._admission = Admission(self._folder, self._pool, settings, self._daemon, self._spawn)
         self._broadcasts = BroadcastTable()
-        self._lifeline, self._lifeline_writer = os.pipe()
+        self._lifeline = processes.lifeline()
         # Spark 4.2 starts a watchdog thread here; a fork would inherit its held lock.
         faulthandler.cancel_dump_traceback_later()
 
@@ -163,7 +163,7 @@ class Front:
         if (middle := os.fork()) == 0:
             try:
                 if os.fork() == 0:
-                    for descriptor in (announcement, self._lifeline, self._lifeline_writer):
+                    for descriptor in (announcement, self._lifeline):
                         os.close(descriptor)
                     for resource in (self._spark, self._broadcasts, grant):
                         resource.close()
