@@ -42,7 +42,7 @@ test-thorough: shared-classes
 	THOROUGH=1 scripts/test-versions.sh 'pyspark==4.0.*' 'pyspark==4.1.*' 'pyspark==4.2.*'
 
 test-gpu:
-	@scripts/environment.sh dev,torch
+	@scripts/environment.sh dev,dev-torch
 	$(PYTEST) -m hardware
 
 test-versions: shared-classes

@@ -1,7 +1,10 @@
 """Moving arrays between the host and a device, as NumPy, CuPy or PyTorch arrays."""
 
+import contextlib
+import functools
 import importlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -33,7 +36,24 @@ class Ragged(NamedTuple):
         return [None if length is None else values[end - length : end] for length, end in ends]
 
 
-Staged = NDArray[Any] | Ragged | list[object]
+@dataclass(frozen=True)
+class Uploading:
+    """A copy to the device that runs beside the model, on a stream of its own."""
+
+    array: Any
+    host: NDArray[Any]
+    arrival: Any  # a CUDA event
+
+    def finished(self) -> Any:
+        self.arrival.synchronize()
+        return self.array
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # a failed GPU is reported by the next call
+            self.finished()  # neither end's memory may be reused before that
+
+
+Staged = NDArray[Any] | Ragged | Uploading | list[object]
 
 
 def import_library(name: str, remedy: str) -> Any:
@@ -87,12 +107,22 @@ class NumpyFormat:
 
     def upload(self, staged: Staged) -> Any:
         """The library's array on the device; for ragged rows, a list of them."""
+        if isinstance(staged, Uploading):
+            return staged.finished()
         if not isinstance(staged, Ragged):
             return self._upload(staged) if isinstance(staged, np.ndarray) else staged
         return staged.rows(self._upload(staged.values))
 
+    def start_upload(self, staged: Staged) -> Staged:
+        """Something for `upload`, whose copy to a GPU is under way if it is a plain array."""
+        plain = isinstance(staged, np.ndarray) and staged.size and staged.flags.c_contiguous
+        return self._start_upload(staged) if plain and self._pin else staged
+
     def _upload(self, host: NDArray[Any]) -> Any:
         return host
+
+    def _start_upload(self, host: Any) -> Staged:
+        return np.asarray(host)
 
 
 class CupyFormat(NumpyFormat):
@@ -117,6 +147,18 @@ class CupyFormat(NumpyFormat):
                 array.set(host)
             return array
 
+    @functools.cached_property
+    def _copies(self) -> Any:
+        return self.library.cuda.Stream(non_blocking=True)
+
+    def _start_upload(self, host: Any) -> Uploading:
+        with self.library.cuda.Device(self.device.ordinal):
+            array = self.library.empty(host.shape, host.dtype)
+            # Work that is still queued may use the memory that the pool has just handed out.
+            self._copies.wait_event(self.library.cuda.get_current_stream().record())
+            array.set(host, self._copies)
+            return Uploading(array, host, self._copies.record())
+
 
 class TorchFormat(NumpyFormat):
     def __init__(self, device: Device) -> None:
@@ -134,6 +176,19 @@ class TorchFormat(NumpyFormat):
 
     def _upload(self, host: NDArray[Any]) -> Any:
         return self.library.from_numpy(host).to(str(self.device))
+
+    @functools.cached_property
+    def _copies(self) -> Any:
+        return self.library.cuda.Stream(str(self.device))
+
+    def _start_upload(self, host: Any) -> Uploading:
+        source = self.library.from_numpy(host)
+        array = self.library.empty_like(source, device=str(self.device))
+        # Work that is still queued may use the memory that the pool has just handed out.
+        self._copies.wait_stream(self.library.cuda.current_stream(array.device))
+        with self.library.cuda.stream(self._copies):
+            array.copy_(source, non_blocking=True)
+        return Uploading(array, host, self._copies.record_event())
 
 
 def format_named(name: object) -> Format:

@@ -35,6 +35,10 @@ class Arguments:
     def array_bytes(self) -> int:
         return sum(value.nbytes for value in self.values if isinstance(value, np.ndarray))
 
+    def uploading(self, target: NumpyFormat) -> "Arguments":
+        """The same for `give_to`, with the copies to the device under way."""
+        return replace(self, values=[target.start_upload(value) for value in self.values])
+
     def give_to(self, model: Callable[..., Any], target: NumpyFormat) -> object:
         """A tuple or a dictionary is spread over the model's parameters if it fits them."""
         values = [_upload(value, target) for value in self.values]

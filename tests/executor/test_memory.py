@@ -1,5 +1,7 @@
 """Warm workers give memory back. Spark's retries are off, so every task has one try."""
 
+import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from pyspark.sql import functions as F
 import spark_gpu_bind as sgb
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.inventory import read_inventory
+from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.errors import CudaError, RankError
 from spark_gpu_bind.processes import start_time
 from spark_gpu_bind.testing import (
@@ -183,25 +186,50 @@ def test_a_share_follows_the_tasks_amount_and_spares_gangs_and_shared_models(spa
         assert in_sql(spark, lambda _: int(limits() == half_less_a_context)) == 1
 
 
+def allocate(library, size):
+    module = importlib.import_module(library)
+    if library == "jax":
+        return module.numpy.zeros((size >> 20, 1 << 20), "uint8").block_until_ready()
+    return module.empty(
+        size, dtype=module.uint8, **{"device": "cuda"} if library == "torch" else {}
+    )
+
+
 @pytest.mark.hardware
-@pytest.mark.parametrize("library", ["torch", "cupy"])
+@pytest.mark.parametrize("library", ["torch", "cupy", "jax"])
 def test_the_greedy_task_fails_and_its_neighbour_does_not(real_spark, library):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
     total = read_inventory().cards[0].memory
 
-    def allocate():
-        greedy, module = TaskContext.get().partitionId() == 0, __import__(library)
-        where = {"device": "cuda"} if library == "torch" else {}
+    def task():
+        share = 0.7 if TaskContext.get().partitionId() == 0 else 0.4
         try:
-            sgb.cached(
-                "kept",
-                lambda: module.empty(
-                    int(total * (0.7 if greedy else 0.4)), dtype=module.uint8, **where
-                ),
-            )
+            sgb.cached("kept", lambda: allocate(library, int(total * share)))
         except Exception as error:
-            return type(error).__name__
+            return "out of memory" if is_out_of_memory(error) else repr(error)
         return "fits"
 
     with workers_inherit(real_spark, **SHARING):
-        assert each_rank(real_spark, allocate, 2) == ["OutOfMemoryError", "fits"]
+        assert each_rank(real_spark, task, 2) == ["out of memory", "fits"]
         sgb.run(lambda _: None)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_librarys_error_names_who_holds_the_memory(real_spark, library):
+    idle = in_sql(real_spark, lambda _: touch_gpu() and os.getpid())
+    with pytest.raises(Exception, match=rf"process {idle} \(an idle worker\) holds \d+ MiB"):
+        each_task(real_spark, lambda: allocate(library, 1 << 40), 1)
+
+
+@pytest.mark.hardware
+def test_a_swallowed_device_side_assert_costs_the_next_task_no_retry(real_spark):
+    def pick(position):
+        import torch
+
+        with contextlib.suppress(RuntimeError):
+            return torch.arange(4, device="cuda")[torch.tensor([position], device="cuda")].item()
+
+    assert each_rank(real_spark, lambda: pick(99), 2) == [None, None]
+    assert each_rank(real_spark, lambda: pick(3), 2) == [3, 3]

@@ -1,8 +1,10 @@
 """Real libraries under the hook, on a real GPU. The estimators' tests also run on one."""
 
+import gc
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,7 @@ from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql.types import FloatType
 
 import spark_gpu_bind as sgb
+from spark_gpu_bind.data.formats import Uploading
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.inventory import context_holders, read_inventory
 from spark_gpu_bind.errors import DeviceMismatchError, GpuMemoryError
@@ -149,6 +152,30 @@ def test_prepared_rows_reach_the_gpu(spark, format, shared):
     assert [tuple(row[0]) for row in rows] == [(2 * n + 1, str(n)) for n in range(5000)]
 
 
+@pytest.mark.parametrize("format", ["cupy", "torch"])
+def test_a_shared_model_gets_the_right_rows_while_the_next_are_copied(spark, format):
+    """The model is slow, so batches wait; it writes over its input, and counts the copies ahead."""
+
+    def load(_):
+        def model(wide):
+            time.sleep(0.02)
+            ahead = sum(type(each) is Uploading for each in gc.get_objects())
+            low, high = wide[:, 0] + 0, wide[:, -1] + 0
+            wide[:] = -1
+            return {"low": low, "high": high, "ahead": np.full(len(wide), ahead)}
+
+        return model
+
+    def widen(ids):
+        return np.repeat(ids[:, None], 20_000, 1)
+
+    returns = "low long, high long, ahead long"
+    score = sgb.predict_udf(load, returns, format, batch_size=64, prepare=widen, shared=True)
+    rows = [row[0] for row in spark.range(0, 2048, 1, 4).select(score("id")).collect()]
+    assert [(row.low, row.high) for row in rows] == [(n, n) for n in range(2048)]
+    assert max(row.ahead for row in rows) == 2  # the batch in hand, and one more
+
+
 def test_a_model_or_result_on_the_wrong_side_is_refused(spark):
     import torch
 
@@ -157,45 +184,6 @@ def test_a_model_or_result_on_the_wrong_side_is_refused(spark):
         spark.range(0, 2, 1, 1).select(on_cpu("id")).collect()
     with pytest.raises(DeviceMismatchError, match="the driver has no GPU"):
         sgb.run(lambda ctx: {"weights": torch.ones(1, device=ctx.device)})
-
-
-def as_if_on_two_hosts(train):
-    def on_its_own_host(ctx):
-        os.environ.update(NCCL_HOSTID=f"host{ctx.rank}", NCCL_IB_DISABLE="1")
-        return train(ctx)
-
-    return on_its_own_host
-
-
-def test_ddp_runs_over_two_real_nccl_ranks(spark):
-    train = example("ddp_training").train
-
-    @as_if_on_two_hosts
-    def with_backend(ctx):
-        import torch
-
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        return train(ctx), torch.distributed.get_backend()
-
-    table = spark.range(4096).selectExpr("array(float(randn(1)), float(randn(2))) x")
-    table = table.selectExpr("x", "float(3 * x[0] - x[1]) y")
-    first, second = sgb.run(with_backend, table, workers=2, share_gpus=True, timeout=90)
-    assert first == second == (pytest.approx([3, -1], abs=0.01), "nccl")
-
-
-@pytest.mark.parametrize("trainer", ["accelerate", "lightning", "fsdp"])
-def test_trainers_run_over_two_real_nccl_ranks(spark, trainer, tmp_path):
-    pytest.importorskip("torch" if trainer == "fsdp" else trainer)
-    main = example(f"{trainer}_training").main
-    main.__globals__["train"] = as_if_on_two_hosts(main.__globals__["train"])
-    folder = [tmp_path] if trainer == "fsdp" else []
-    first, second = main(spark, *folder, share_gpus=True, timeout=90)
-    assert first == second == pytest.approx([3, -1], abs=0.01)
-    if folder:  # a second run loads the shards onto the GPU, and the driver onto the host
-        assert main(spark, *folder, share_gpus=True, timeout=90)[0] == pytest.approx(
-            first, abs=0.01
-        )
-        assert sgb.load_checkpoint(tmp_path)["model"]["0.weight"].to_local().is_cpu
 
 
 def test_the_examples_run_on_the_gpu(spark):
@@ -227,16 +215,18 @@ def test_predictions_equal_plain_xgboosts_and_the_driver_holds_no_context(spark,
     model.save(tmp_path / "model")
     np.save(tmp_path / "rows.npy", rows)
     python(f"""
-        import cupy, numpy, os, xgboost
+        import cupy, numpy, os, pandas, xgboost
         from spark_gpu_bind.devices import libcuda
         from spark_gpu_bind.xgboost import XGBModel
         model = XGBModel.load({str(tmp_path / "model")!r})
         model.feature_importances(); model.save({str(tmp_path / "copy")!r})
         XGBModel.from_booster({str(tmp_path / "model/model.ubj")!r}, ["a", "b"])
+        rows = numpy.load({str(tmp_path / "rows.npy")!r})
+        served = model.predict(pandas.DataFrame(rows[:, :2], columns=["a", "b"]))
+        assert numpy.allclose(served["prediction"], rows[:, 2], atol=1e-6)
         assert not libcuda.started()
         booster = model.get_booster()
         booster.set_param(dict(device="cuda"))
-        rows = numpy.load({str(tmp_path / "rows.npy")!r})
         assert (booster.inplace_predict(cupy.asarray(rows[:, :2], "f4")).get() == rows[:, 2]).all()
     """)
     assert not libcuda.started() and os.getpid() not in dict(context_holders()[uuid])

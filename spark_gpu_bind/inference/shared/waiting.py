@@ -1,7 +1,9 @@
 """The batches that wait for the device. Small ones go together; none is held back to grow."""
 
+import contextlib
 import threading
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -23,11 +25,13 @@ class ServedModel(NamedTuple):
     loaded: LoadedModel
 
 
-class _Waiting(NamedTuple):
+@dataclass
+class _Waiting:
     model: ServedModel
     batch: Arguments
     may_merge: bool
     answer: Future[Outcome]
+    uploading: Arguments | None = None
 
 
 class WaitingBatches:
@@ -45,14 +49,28 @@ class WaitingBatches:
         """Call it once for each `add`. It raises what would end a task, and tells those waiting."""
         if not (taken := [w for w in self._take() if w.answer.set_running_or_notify_cancel()]):
             return
+        batches = [each.batch for each in taken]
+        if len(taken) == 1:
+            batches = [taken[0].uploading or taken[0].batch]
+        for each in taken:
+            each.uploading = None
         try:
-            outcomes = _score(taken[0].model, [each.batch for each in taken])
+            self._upload_next()
+            outcomes = _score(taken[0].model, batches)
         except BaseException as error:
             for each in taken:
                 each.answer.set_exception(error)
             raise
         for each, outcome in zip(taken, outcomes, strict=True):
             each.answer.set_result(outcome)
+
+    def _upload_next(self) -> None:
+        """Only one batch, so that the line takes no more of the GPU's memory as it grows."""
+        with self._lock:
+            following = self._line[0] if self._line else None
+        if following and following.uploading is None:
+            with contextlib.suppress(Exception):  # its own call copies again, and meets the error
+                following.uploading = following.batch.uploading(following.model.target)
 
     def _take(self) -> list[_Waiting]:
         with self._lock:
