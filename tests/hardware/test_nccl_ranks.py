@@ -115,7 +115,7 @@ def test_a_torchrun_script(tmp_path):
     """It starts its own process group, whose store listens on every interface."""
     script, weights = tmp_path / "train.py", tmp_path / "weights.json"
     source = (ROOT / "examples/torchrun_script.py").read_text()
-    script.write_text(f"import os; {OWN_HOST}\n{source}")
+    script.write_text(source.replace("import torch\n", f"import torch; {OWN_HOST}\n"))
     in_own_network(f"""
         import spark_gpu_bind as sgb
         from spark_gpu_bind.devices.inventory import read_inventory
