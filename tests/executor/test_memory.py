@@ -14,10 +14,14 @@ from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
+from spark_gpu_bind.data.sources.delivery import no_rows
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.errors import CudaError, RankError
+from spark_gpu_bind.executor.pool.worker import end_idle_neighbours
+from spark_gpu_bind.gang.driver.launch import launch
+from spark_gpu_bind.gang.options import GangOptions
 from spark_gpu_bind.processes import start_time
 from spark_gpu_bind.testing import (
     SimulatedMachine,
@@ -27,6 +31,7 @@ from spark_gpu_bind.testing import (
     simulated_cluster,
     touch_gpu,
 )
+from spark_gpu_bind.xgboost import XGBRegressor
 
 pytestmark = pytest.mark.slow
 OPTIONS = {"task_gpus": 0.5, "conf": {"spark.task.maxFailures": 1}}
@@ -88,6 +93,39 @@ def test_a_large_idle_worker_makes_way_for_the_other_daemon_and_for_a_gang(card)
     in_sql(spark, take_most)
     bystander = each_task(spark, os.getpid, 1)[0]
     assert sgb.run(lambda _: (take_most(), start_time(bystander)))[0][1] is None
+
+
+def test_a_sparing_gang_leaves_small_workers_until_it_asks_for_their_memory(card):
+    spark, take_most = card
+    large = each_task(spark, take_most, 1)[0]
+    options = GangOptions(1, "cuda", 60, 10, sgb.Network(), None, progress=False)
+
+    def gang(work):
+        return launch(work, no_rows(spark, 1), options, spare_small_workers=True)[0]
+
+    assert gang(lambda _: start_time(large)) is None
+    small = each_task(spark, lambda: touch_gpu() and os.getpid(), 1)[0]
+    before, _, after = gang(lambda _: (start_time(small), end_idle_neighbours(), start_time(small)))
+    assert before and after is None
+
+
+@pytest.mark.hardware
+def test_tuning_keeps_small_workers_warm_unless_it_is_short_of_memory(real_spark, tmp_path):
+    def tune(table, **values):
+        small = each_task(real_spark, lambda: touch_gpu() and os.getpid(), 1)[0]
+        estimator = XGBRegressor(n_estimators=2, progress=False, **values)
+        models = estimator.fit(table, [{estimator.max_depth: depth} for depth in (2, 3)])
+        return len(models), start_time(small) is not None
+
+    def short_of_memory_once(predictions, matrix):
+        if not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            allocate("cupy", 1 << 40)
+        return predictions - matrix.get_label(), np.ones_like(predictions)
+
+    table = real_spark.range(1000).selectExpr("id", "id label")
+    assert tune(table) == (2, True)
+    assert tune(table, obj=short_of_memory_once) == (2, False)
 
 
 def test_a_shared_model_stays_for_its_own_jobs_and_makes_way_for_others(card):

@@ -8,6 +8,7 @@ from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.xgboost.features.encoder import Encoder
 from spark_gpu_bind.xgboost.features.schema import VECTOR, Feature
+from spark_gpu_bind.xgboost.fit import gpu_memory
 from spark_gpu_bind.xgboost.fit.gpu_memory import needs_external_memory, paging
 from spark_gpu_bind.xgboost.fit.statistics import Findings
 
@@ -49,6 +50,17 @@ def test_external_memory_on_a_gpu_needs_rows_on_every_rank(empty, kind):
         needs_external_memory(True, encoder(), ranks)
     assert not needs_external_memory(False, encoder(), ranks)
     assert needs_external_memory(True, encoder(), [replace(r, free_bytes=None) for r in ranks])
+
+
+@pytest.mark.parametrize(
+    ("rows", "free", "ended"), [(10**5, 1 << 30, []), (10**6, 1 << 30, [True]), (10**9, None, [])]
+)
+def test_only_rows_that_take_much_of_a_gpu_end_its_idle_workers(monkeypatch, rows, free, ended):
+    calls = []
+    monkeypatch.setattr(gpu_memory, "free_bytes", lambda _: free)
+    monkeypatch.setattr(gpu_memory, "end_idle_neighbours", lambda: calls.append(True))
+    gpu_memory.make_room(rows, [Feature("x", VECTOR, 100)], NumpyFormat(CPU))
+    assert calls == ended
 
 
 def test_external_memory_is_sized_by_what_is_free():

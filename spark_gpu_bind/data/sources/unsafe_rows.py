@@ -58,6 +58,11 @@ def _ranges(data: NDArray[np.uint8], starts: Numbers, sizes: Numbers | int) -> p
 
 
 def _joined(data: NDArray[np.uint8], starts: Numbers, sizes: Numbers | int) -> NDArray[np.uint8]:
+    if len(starts) > 1 and np.ptp(sizes) == 0 and np.ptp(steps := np.diff(starts)) == 0:
+        size = int(np.ravel(sizes)[0])  # rows of one layout, as a table of numbers has
+        if size:
+            rows = np.ndarray(len(starts), f"V{size}", data, int(starts[0]), (int(steps[0]),))
+            return rows.copy().view(np.uint8)
     _, edges, joined = _ranges(data, starts, sizes).buffers()
     return np.frombuffer(joined or b"", np.uint8, np.frombuffer(edges, np.int64)[len(starts)])
 

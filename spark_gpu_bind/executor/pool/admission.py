@@ -97,11 +97,8 @@ class Admission:
             return list(filter(reusable, large))[: 1 if alone else None]
 
         if given.gpus and ONLOOKER_TAG not in header.job_tags:
-            self.room.make(
-                Need(
-                    given.gpus, gpu_set, header.stage, header.has_whole_gpus, reusable, wanted_among
-                )
-            )
+            clean = header.wants_clean_gpus
+            self.room.make(Need(given.gpus, gpu_set, header.stage, clean, reusable, wanted_among))
         if header.wants_fresh_worker:
             return self.spawn(given, header)
         claimed = self.pool.claim_idle(gpu_set, family, str(header.task), str(header.stage))

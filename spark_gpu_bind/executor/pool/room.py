@@ -63,7 +63,7 @@ class Room:
         self._end(surplus, memories, need.stage)
 
     def clear(self, gpus: list[Gpu], memories: Collection[Memory]) -> int:
-        """After a task has run out of memory, end all that is idle. Returns how many ended."""
+        """For a task that is short of memory, end all that is idle. Returns how many ended."""
         idle = {
             entry
             for entry in self._on(self.pool.gpu_set(gpus))

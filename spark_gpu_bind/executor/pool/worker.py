@@ -24,6 +24,7 @@ from spark_gpu_bind.executor.pool.registry import IDLE, LEAVING, WorkerEntry
 from spark_gpu_bind.executor.pool.room import Room
 from spark_gpu_bind.executor.protocol import handoff
 from spark_gpu_bind.executor.protocol.streams import ExplainingWriter, Replay
+from spark_gpu_bind.executor.sampling import client as sampler
 from spark_gpu_bind.executor.task_gpus import TaskGpus
 from spark_gpu_bind.executor.task_start import show_addresses
 from spark_gpu_bind.settings import Settings
@@ -48,6 +49,13 @@ def gpus_from_hook() -> TaskGpus | None:
 def diagnosis() -> Diagnosis | None:
     """For code that reports its errors by another way than Spark's. None without a front."""
     return _diagnosis
+
+
+def end_idle_neighbours() -> None:
+    """End the idle workers and idle shared models on this worker's GPUs, if it has a front."""
+    if _diagnosis:
+        room, gpus = _diagnosis.room, _diagnosis.given.gpus
+        room.clear(gpus, sampler.memory(room.folder, gpus).values())
 
 
 def bind(given: TaskGpus, settings: Settings) -> Assignment:

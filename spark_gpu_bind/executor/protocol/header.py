@@ -15,6 +15,8 @@ MAX_ITEMS = 1 << 20
 FRESH_WORKER_TAG = "spark-gpu-bind-fresh-worker"
 # Those of a job with this tag hold whole GPUs, whatever the session's amount, and get them clean.
 WHOLE_GPUS_TAG = "spark-gpu-bind-whole-gpus"
+# With this one too, idle workers stay as they would for any task, and the rank may end them later.
+SPARING_TAG = "spark-gpu-bind-spare-small-workers"
 # The tasks of a job with this tag only look at the GPUs, so nothing makes way for them.
 ONLOOKER_TAG = "spark-gpu-bind-onlooker"
 _JOB_TAGS = "spark.job.tags"
@@ -47,6 +49,10 @@ class TaskHeader:
     @property
     def has_whole_gpus(self) -> bool:
         return self.barrier and WHOLE_GPUS_TAG in self.job_tags
+
+    @property
+    def wants_clean_gpus(self) -> bool:
+        return self.has_whole_gpus and SPARING_TAG not in self.job_tags
 
     @property
     def wants_fresh_worker(self) -> bool:

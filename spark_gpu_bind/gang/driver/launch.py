@@ -15,7 +15,7 @@ from spark_gpu_bind import logs
 from spark_gpu_bind.data.sources import delivery
 from spark_gpu_bind.driver.jobs import BackgroundJob
 from spark_gpu_bind.driver.preflight import Cluster
-from spark_gpu_bind.executor.protocol.header import FRESH_WORKER_TAG, WHOLE_GPUS_TAG
+from spark_gpu_bind.executor.protocol.header import FRESH_WORKER_TAG, SPARING_TAG, WHOLE_GPUS_TAG
 from spark_gpu_bind.gang.channel import Server
 from spark_gpu_bind.gang.driver.monitor import Monitor
 from spark_gpu_bind.gang.driver.rendezvous import Rendezvous
@@ -38,10 +38,12 @@ def launch(
     options: GangOptions,
     on_relay: Callable[[bytes], None] = lambda data: None,
     fresh_workers: bool = False,
+    spare_small_workers: bool = False,
 ) -> list[T]:
     """Run `work` on each rank. `on_relay` gets, on the driver, what ranks give `Reporter.relay`.
 
-    With `fresh_workers`, the executor hook gives each rank a worker that has run nothing yet.
+    With `fresh_workers`, the executor hook gives each rank a worker that has run nothing yet. With
+    `spare_small_workers`, it leaves other small workers warm on the ranks' GPUs.
     """
     spark: SparkSession = rows.partitions.sparkSession
     cluster = Cluster(spark)
@@ -59,6 +61,7 @@ def launch(
         )  # fmt: skip
         stage = _barrier_stage(rows.partitions, rank, profile)
         tags = [FRESH_WORKER_TAG] * fresh_workers + [WHOLE_GPUS_TAG] * whole_gpus
+        tags += [SPARING_TAG] * spare_small_workers
         log.debug("Starting %d ranks; listening on port %d", options.workers, server.endpoint.port)
         job = BackgroundJob(spark, stage.collect, tags)
         running.callback(job.cancel)

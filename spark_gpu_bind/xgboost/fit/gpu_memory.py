@@ -6,19 +6,29 @@ from typing import NamedTuple
 
 from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.errors import DataError, GpuMemoryError, SettingError
+from spark_gpu_bind.executor.pool.worker import end_idle_neighbours
 from spark_gpu_bind.gang.rank.context import RankContext
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.encoder import Encoder
+from spark_gpu_bind.xgboost.features.schema import Feature
 from spark_gpu_bind.xgboost.fit.statistics import Findings
 
 _TRAINING_BYTES_PER_ROW = 64  # gradients, predictions and row indices
-_USABLE_SHARE = 0.8
+_USABLE_SHARE, _SMALL_SHARE = 0.8, 0.25
 _OUT_OF_MEMORY = ("out of memory", "cudaErrorMemoryAllocation", "Memory allocation error")
 
 
 def free_bytes(target: NumpyFormat) -> int | None:
     """None on the CPU."""
     return target.library.cuda.runtime.memGetInfo()[0] if target.device.is_gpu else None
+
+
+def make_room(rows: int, features: Sequence[Feature], target: NumpyFormat) -> None:
+    """End the GPU's idle workers, unless the rows need only a small part of what they leave."""
+    width = sum(feature.width or 0 for feature in features)
+    needed = rows * (4 * width + _quantised_row_bytes(width))
+    if (free := free_bytes(target)) is not None and needed > _SMALL_SHARE * free:
+        end_idle_neighbours()
 
 
 class Paging(NamedTuple):
@@ -42,7 +52,7 @@ def needs_external_memory(
     """Judged from every rank's findings, so that all ranks agree."""
     external = asked
     if external is None:
-        row_bytes = _quantised_row_bytes(encoder)
+        row_bytes = _quantised_row_bytes(encoder.width)
         external = not encoder.sparse and any(
             (found.rows + found.held_out) * row_bytes > _USABLE_SHARE * found.free_bytes
             for found in findings
@@ -88,7 +98,7 @@ def explaining_exhaustion(
         from_cupy = isinstance(error, target.library.cuda.memory.OutOfMemoryError)
         if not (from_cupy or any(sign in str(error) for sign in _OUT_OF_MEMORY)):
             raise
-        needed = context.rows * _quantised_row_bytes(encoder)
+        needed = context.rows * _quantised_row_bytes(encoder.width)
         raise GpuMemoryError(
             f"{context.device.name} ran out of memory. It had {free >> 20} of {total >> 20} MiB "
             f"free; this rank's {context.rows} rows of {encoder.width} features take up to "
@@ -98,5 +108,5 @@ def explaining_exhaustion(
         ) from None
 
 
-def _quantised_row_bytes(encoder: Encoder) -> int:
-    return 2 * encoder.width + _TRAINING_BYTES_PER_ROW
+def _quantised_row_bytes(width: int) -> int:
+    return 2 * width + _TRAINING_BYTES_PER_ROW

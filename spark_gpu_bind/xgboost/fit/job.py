@@ -6,6 +6,7 @@ from dataclasses import replace
 from pyspark.sql import DataFrame
 
 from spark_gpu_bind import logs
+from spark_gpu_bind.errors import GpuMemoryError
 from spark_gpu_bind.gang.driver.launch import launch
 from spark_gpu_bind.gang.driver.restarts import with_restarts
 from spark_gpu_bind.xgboost.fit import inputs, objectives
@@ -39,7 +40,7 @@ def fit(
 
     unused = [first]  # a launch releases its rows
 
-    def attempt(restarts: int) -> list[Trained]:
+    def train(sparing: bool) -> list[Trained]:
         prepared = unused.pop() if unused else plan()
         log.debug("Fitting %d features on %d ranks", len(first.features), values.gang.workers)
         training = Training(
@@ -53,8 +54,19 @@ def fit(
             own_checkpoint=checkpoints.latest,
             other_checkpoints=checkpoints.others,
             most_bytes=MOST_MODEL_BYTES,
+            among_warm_workers=sparing,
         )
-        return launch(training, prepared.rows, values.gang, on_relay=checkpoints.save)[0]
+        rows, gang = prepared.rows, values.gang
+        return launch(training, rows, gang, checkpoints.save, spare_small_workers=sparing)[0]
+
+    def attempt(restarts: int) -> list[Trained]:
+        # A tuner scores between its fits, and starting its workers again would cost more than both.
+        if len(sets) > 1:
+            try:
+                return train(sparing=True)
+            except GpuMemoryError:
+                log.info("The fit starts again, now with nothing else of ours on its GPUs.")
+        return train(sparing=False)
 
     try:
         trained = with_restarts(attempt, values.max_restarts if values.checkpoint_dir else 0)

@@ -49,6 +49,7 @@ class Training:
     own_checkpoint: bytes | None
     other_checkpoints: Sequence[Checkpoint]
     most_bytes: int  # once the models take more, the remaining sets are left to another launch
+    among_warm_workers: bool  # whether the hook has left small idle workers on the GPUs
 
     @property
     def values(self) -> FitValues:
@@ -63,6 +64,8 @@ class Training:
         classifies = values.task == CLASSIFIER and single_label
         statistics = RowStatistics(self.roles, self.censored, classifies, values.max_categories)
         sized = statistics.widths(self.features, context.peers)
+        if self.among_warm_workers:
+            gpu_memory.make_room(context.rows, sized, target)
         own = replace(
             statistics.of_rank(context.store, sized),
             tracker=communicator.start_tracker(context, ports),
