@@ -22,7 +22,7 @@ import org.apache.spark.util.TaskCompletionListener;
  * The file has no name from the moment it is open, so it goes when its holders do.
  */
 final class Lane implements TaskCompletionListener {
-  private static final int TASK = 0, RELEASED = 8, HEADER = 4096, STEP = 1 << 20;
+  private static final int TASK = 0, RELEASED = 8, HEADER = 4096, STEP = 1 << 20, LARGE_ROW = 16 << 10;
   private static final long SHM_LEFT_TO_OTHERS = 2L << 30;
   private static final ByteBuffer ZEROS = ByteBuffer.allocateDirect(STEP);
   private static final SecureRandom RANDOM = new SecureRandom();
@@ -70,12 +70,18 @@ final class Lane implements TaskCompletionListener {
     if (skipped > 0) offset = 0;
     try {
       // A full file system gives an error here, where a mapped write would get a signal.
-      for (; reserved < offset + size; reserved += STEP) writeZeros(HEADER + reserved, STEP);
+      if (size >= LARGE_ROW && size <= 4 * STEP && reserved < offset + size) {
+        // It saves a fault for each new page. The JVM keeps a direct buffer of the row's size.
+        write(ByteBuffer.wrap(row, 0, size), HEADER + offset);
+        reserved = offset + size;
+      } else {
+        for (; reserved < offset + size; reserved += STEP) writeZeros(HEADER + reserved, STEP);
+        ((Buffer) memory).position(HEADER + offset);
+        memory.put(row, 0, size);
+      }
     } catch (IOException noRoom) {
       return null;
     }
-    ((Buffer) memory).position(HEADER + offset);
-    memory.put(row, 0, size);
     ByteBuffer place = ByteBuffer.allocate(12).order(ByteOrder.nativeOrder());
     place.putInt(id).putInt(size).putInt(written);
     written += skipped + size;
@@ -85,7 +91,11 @@ final class Lane implements TaskCompletionListener {
   private void writeZeros(long position, int size) throws IOException {
     ByteBuffer zeros = (ByteBuffer) ZEROS.duplicate();
     ((Buffer) zeros).limit(size);
-    while (zeros.hasRemaining()) position += file.write(zeros, position);
+    write(zeros, position);
+  }
+
+  private void write(ByteBuffer bytes, long position) throws IOException {
+    while (bytes.hasRemaining()) position += file.write(bytes, position);
   }
 
   public synchronized void onTaskCompletion(TaskContext task) {
