@@ -62,7 +62,9 @@ def _joined(data: NDArray[np.uint8], starts: Numbers, sizes: Numbers | int) -> N
         size = int(np.ravel(sizes)[0])  # rows of one layout, as a table of numbers has
         if size:
             rows = np.ndarray(len(starts), f"V{size}", data, int(starts[0]), (int(steps[0]),))
-            return rows.copy().view(np.uint8)
+            copy = np.frombuffer(pa.allocate_buffer(rows.nbytes), rows.dtype)  # a pool's warm pages
+            copy[:] = rows
+            return copy.view(np.uint8)
     _, edges, joined = _ranges(data, starts, sizes).buffers()
     return np.frombuffer(joined or b"", np.uint8, np.frombuffer(edges, np.int64)[len(starts)])
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import io
 import os
 import socket
@@ -20,6 +19,7 @@ from spark_gpu_bind.binding.select import reveal_inherited_gpus, select
 from spark_gpu_bind.devices import contexts, libcuda
 from spark_gpu_bind.errors import GpuBindError
 from spark_gpu_bind.executor.pool.diagnosis import Diagnosis
+from spark_gpu_bind.executor.pool.garbage import Collector
 from spark_gpu_bind.executor.pool.registry import IDLE, LEAVING, WorkerEntry
 from spark_gpu_bind.executor.pool.room import Room
 from spark_gpu_bind.executor.protocol import handoff
@@ -98,8 +98,7 @@ class BoundWorker:
             self._spark_main = worker_internals.replace_main(self._main)
         except Exception as error:
             self._failure = error
-        gc.freeze()  # the collection after each task then skips PySpark itself
-        idle_since = time.monotonic()
+        garbage, idle_since = Collector(), time.monotonic()
         while front := self._await_front():
             with front:
                 if (task := handoff.Handoff.receive(front)) is None:
@@ -113,7 +112,7 @@ class BoundWorker:
             if self._entry.state != IDLE:
                 break
             idle_since = time.monotonic()
-            gc.collect()
+            garbage.after_task()
         else:
             log.debug("Worker %s ends: it was idle for too long.", self._entry.pid)
         self._pool.move(self._entry, LEAVING)
