@@ -46,6 +46,12 @@ seen["errors"] = invert.with_column(spark.range(2), "y", "id", error_col="error"
 with contextlib.redirect_stdout(io.StringIO()) as plan:
     score.with_column(spark.range(3), "y", "id").explain()
 seen["plan"] = plan.getvalue()
+spark.range(99).write.parquet(files := tempfile.mkdtemp(), mode="overwrite")
+last = sgb.predict_udf(lambda device: lambda rows: rows[:, -1], "long", "numpy")
+packed = spark.read.parquet(files).select(last(F.array(*[F.col("id").cast("float")] * 9)))
+with contextlib.redirect_stdout(io.StringIO()) as plan:
+    packed.explain()
+seen["packed"] = ["PackColumns" in plan.getvalue(), sorted(row[0] for row in packed.collect())]
 table = spark.range(200).selectExpr("string(id % 4) kind", "if(id % 2 = 0, 'even', 'odd') label")
 XGBClassifier(workers=2, device="cpu", n_estimators=5).fit(table).save(path := tempfile.mkdtemp())
 scored = XGBModel.load(path).transform(table).collect()
@@ -84,6 +90,7 @@ def test_the_audit_finds_the_workers_on_their_gpus(seen):
 def test_a_function_scores_each_row(seen):
     assert seen["scores"] == [0, 2, 4]
     assert "mapped_rows" in seen["plan"]
+    assert seen["packed"] == [True, list(range(99))]
 
 
 def test_a_fitted_saved_and_loaded_model_scores_each_row(seen):

@@ -4,7 +4,6 @@ import java.util.ArrayList;
 import java.util.List;
 import org.apache.spark.sql.ExperimentalMethods;
 import org.apache.spark.sql.catalyst.expressions.*;
-import org.apache.spark.sql.catalyst.expressions.objects.Invoke;
 import org.apache.spark.sql.catalyst.optimizer.ColumnPruning$;
 import org.apache.spark.sql.catalyst.plans.logical.*;
 import org.apache.spark.sql.catalyst.rules.Rule;
@@ -29,6 +28,9 @@ public final class Planner extends Rule {
       for (Object rule : rules) if (rule instanceof Planner) return;
       rules.add(new Planner());
       session.extraOptimizations_$eq(Plans.seq(rules));
+      List strategies = Plans.list(session.extraStrategies());
+      strategies.add(new PackStrategy());
+      session.extraStrategies_$eq(Plans.seq(strategies));
     }
   }
 
@@ -80,9 +82,7 @@ public final class Planner extends Rule {
     List arguments = new ArrayList();
     arguments.add(new CreateNamedStruct(Plans.seq(sent)));
     arguments.add(new MonotonicallyIncreasingID());
-    Expression send = new Invoke(
-        new Literal(sender, new ObjectType(RowSender.class)), "send", DataTypes.BinaryType,
-        Plans.seq(arguments), Plans.seq(new ArrayList()), false, false, false);
+    Expression send = Plans.call(sender, "send", DataTypes.BinaryType, Plans.seq(arguments), false);
     Alias places = Plans.alias(send, PLACES, NamedExpression$.MODULE$.newExprId());
     List columns = Plans.list(scorer.child().output());
     columns.add(places);

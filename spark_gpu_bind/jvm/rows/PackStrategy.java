@@ -1,0 +1,113 @@
+package spark_gpu_bind;
+
+import java.util.ArrayList;
+import java.util.List;
+import org.apache.spark.sql.catalyst.expressions.*;
+import org.apache.spark.sql.catalyst.expressions.objects.Invoke;
+import org.apache.spark.sql.catalyst.optimizer.BuildLeft$;
+import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
+import org.apache.spark.sql.catalyst.plans.logical.Project;
+import org.apache.spark.sql.execution.*;
+import org.apache.spark.sql.execution.datasources.v2.BatchScanExec;
+import org.apache.spark.sql.execution.joins.BroadcastHashJoinExec;
+import scala.collection.immutable.Nil$;
+
+/**
+ * Under this package's own calls, has an array of scanned numbers packed at the scan, in bulk.
+ *
+ * Spark plans first, so that no estimate or choice of a join changes. The packed column never leaves
+ * its stage, whose output adaptive execution takes from the logical plan.
+ */
+public final class PackStrategy extends SparkStrategy {
+  private static final int LEAST_ELEMENTS = 8;
+  private final ThreadLocal planning = new ThreadLocal();
+
+  public scala.collection.immutable.List apply(LogicalPlan plan) {
+    Object outer = planning.get();
+    // The session's planner would plan a stream without its state.
+    if (plan == outer || !sendsRows(plan) || plan.isStreaming()) return Nil$.MODULE$;
+    planning.set(plan);
+    try {
+      SparkPlan usual = (SparkPlan) new PlanLater(plan).session().sessionState().planner().plan(plan).next();
+      SparkPlan scan = usual;
+      while (streamed(scan) >= 0) scan = below(scan);
+      boolean batches = (scan instanceof FileSourceScanExec || scan instanceof BatchScanExec) && scan.supportsColumnar();
+      return Plans.one(batches ? packing(usual, scan) : usual);
+    } finally {
+      planning.set(outer);
+    }
+  }
+
+  private static boolean sendsRows(LogicalPlan plan) {
+    if (!(plan instanceof Project)) return false;
+    for (Object column : Plans.list(((Project) plan).projectList())) {
+      if (!(column instanceof Alias && ((Alias) column).child() instanceof Invoke)) continue;
+      Expression target = ((Invoke) ((Alias) column).child()).targetObject();
+      Object callee = target instanceof Literal ? ((Literal) target).value() : null;
+      if (callee instanceof RowSender || callee instanceof Catalog.Keep) return true;
+    }
+    return false;
+  }
+
+  /** Which child's rows pass through the node, within one task and never as nulls; else -1. */
+  private static int streamed(SparkPlan node) {
+    if (node.getClass() == ProjectExec.class || node instanceof FilterExec) return 0;
+    if (!(node instanceof BroadcastHashJoinExec)) return -1;
+    return (Object) ((BroadcastHashJoinExec) node).buildSide() == BuildLeft$.MODULE$ ? 1 : 0;
+  }
+
+  private static SparkPlan below(SparkPlan node) {
+    return (SparkPlan) Plans.list(node.children()).get(streamed(node));
+  }
+
+  private static SparkPlan packing(SparkPlan node, SparkPlan scan) {
+    if (node == scan) return node;
+    CreateArray array = node instanceof ProjectExec ? arrayIn(Plans.list(node.expressions()), scan) : null;
+    if (array == null) return (SparkPlan) Plans.withChild(node, streamed(node), packing(below(node), scan));
+    PackedArray parts = new PackedArray(array, scan);
+    List columns = Plans.list(((ProjectExec) node).projectList());
+    for (int n = 0; n < columns.size(); n++) columns.set(n, replaced((Expression) columns.get(n), array, parts.whole));
+    return projected(columns, below(node), parts.atScan);
+  }
+
+  /** The plan with the packed column added, and without the columns that only the array needed. */
+  private static SparkPlan carrying(SparkPlan node, AttributeSet needed, Alias packed) {
+    if (streamed(node) >= 0 && !(node instanceof ProjectExec)) {
+      SparkPlan child = carrying(below(node), needed.$plus$plus(node.references()), packed);
+      return (SparkPlan) Plans.withChild(node, streamed(node), child);
+    }
+    boolean isScan = streamed(node) < 0;
+    List columns = new ArrayList();
+    for (Object column : isScan ? Plans.list(node.output()) : Plans.list(((ProjectExec) node).projectList())) {
+      if (!(column instanceof Attribute) || needed.contains((Attribute) column)) columns.add(column);
+    }
+    columns.add(isScan ? (Object) packed : (Object) packed.toAttribute());
+    return isScan ? (SparkPlan) new PackColumnsExec(Plans.seq(columns), node) : projected(columns, below(node), packed);
+  }
+
+  private static SparkPlan projected(List columns, SparkPlan child, Alias packed) {
+    AttributeSet needed = new ProjectExec(Plans.seq(columns), child).references();
+    return new ProjectExec(Plans.seq(columns), carrying(child, needed, packed));
+  }
+
+  /** The first array among these expressions that is worth packing; else null. */
+  private static CreateArray arrayIn(List expressions, SparkPlan scan) {
+    for (Object each : expressions) {
+      List parts = Plans.list(((Expression) each).children());
+      int scanned = 0;
+      if (each instanceof CreateArray && ((Expression) each).deterministic()) {
+        for (Object element : parts) if (PackedArray.source((Expression) element, scan) >= 0) scanned++;
+      }
+      CreateArray found = scanned >= LEAST_ELEMENTS ? (CreateArray) each : arrayIn(parts, scan);
+      if (found != null) return found;
+    }
+    return null;
+  }
+
+  private static Expression replaced(Expression value, Expression old, Expression anew) {
+    if (value == old) return anew;
+    List parts = Plans.list(value.children());
+    for (int n = 0; n < parts.size(); n++) parts.set(n, replaced((Expression) parts.get(n), old, anew));
+    return (Expression) value.withNewChildren(Plans.seq(parts));
+  }
+}
