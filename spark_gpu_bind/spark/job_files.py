@@ -19,7 +19,9 @@ class JobFiles(NamedTuple):
         return cls(list(sys.path), SparkFiles._root_directory, worker_internals.broadcast_paths())
 
     def adopt(self) -> None:
+        is_new = not set(self.import_path) <= set(sys.path)
         sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
-        importlib.invalidate_caches()
+        if is_new:  # only then, since it reads every archive on the path again
+            importlib.invalidate_caches()
         SparkFiles._root_directory, SparkFiles._is_running_on_worker = self.folder, True
         worker_internals.adopt_broadcasts(self.broadcasts)

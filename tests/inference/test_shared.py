@@ -1,10 +1,12 @@
 """Two simulated GPUs, each with two tasks at once."""
 
 import ctypes
+import importlib
 import os
 import re
 import stat
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -201,3 +203,23 @@ def test_a_lost_gpu_ends_the_process(cluster):
     with pytest.raises(Exception, match=r"CudaError: .*GPU-.* can do no more work") as caught:
         rows_of(cluster.spark, shared(model), 1, 1)
     assert gone(int(re.search(r"process (\d+) says", str(caught.value))[1]))
+
+
+def test_warm_processes_import_what_a_later_job_ships(cluster, tmp_path):
+    def scores(*modules):
+        def add(numbers):
+            return numbers + sum(importlib.import_module(name).VALUE for name in modules)
+
+        scorer = sgb.predict_udf(lambda _: add, "long", "numpy", prepare=add, shared=True)
+        return {
+            row[0] for row in cluster.spark.range(0, 8, 1, 8).select(scorer(F.lit(0))).collect()
+        }
+
+    assert scores() == {0}
+    (tmp_path / "late_file.py").write_text("VALUE = 1")
+    cluster.spark.sparkContext.addPyFile(str(tmp_path / "late_file.py"))
+    assert scores("late_file") == {2}
+    with zipfile.ZipFile(tmp_path / "late.zip", "w") as archive:
+        archive.writestr("late_archive.py", "VALUE = 10")
+    cluster.spark.sparkContext.addPyFile(str(tmp_path / "late.zip"))
+    assert scores("late_file", "late_archive") == {22}
