@@ -20,8 +20,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pyspark import TaskContext
-
 from spark_gpu_bind import logs, processes, settings
 from spark_gpu_bind.binding import assignment, memory_share
 from spark_gpu_bind.binding.isolate import isolate
@@ -60,6 +58,8 @@ class ModelProcess:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Meanwhile, no other task has the process end for its memory."""
+        from pyspark import TaskContext  # here, or the model would wait for the keeper's import
+
         stage = context.stageId() if (context := TaskContext.get()) else -1
         with (
             contextlib.closing(Pool(executor_folder())) as pool,
