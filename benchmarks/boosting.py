@@ -160,6 +160,21 @@ def fit_and_predict(source):
     return lambda bench: (fit(bench, source), predict(bench, source))
 
 
+def packing(bench):
+    """With and without packing at the scan, which is the session's one extra strategy."""
+    session = bench.spark._jsparkSession.experimental()
+    use = getattr(session, "extraStrategies_$eq")
+    for source in ("joined", "plain", "wide"):
+        frame = SOURCES[source](bench)
+        model, own = estimator(bench).fit(frame.limit(1000)), session.extraStrategies()
+        names = [f"predict, {source}: {how}" for how in ("packed by Spark", "packed at the scan")]
+        for name, strategies in zip(names, (own.take(0), own), strict=True):
+            use(strategies)
+            bench.time(name, lambda model=model, frame=frame: total(model.transform(frame)))
+        bench.agree({name: bench.answers.get(name) for name in names}, 1e-9)
+        bench.compare(*reversed(names))
+
+
 def tuning(bench):
     """8 settings on 3 folds, each with a fifth of the trees, on a quarter of the rows."""
     from xgboost.spark import SparkXGBRegressor

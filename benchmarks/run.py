@@ -15,6 +15,7 @@ from bench import Bench
 
 SECTIONS = {
     **{source: boosting.fit_and_predict(source) for source in boosting.SOURCES},
+    "packing": boosting.packing,
     "tuning": boosting.tuning,
     "tensors": tensors.predict,
     "failures": tasks.failures,

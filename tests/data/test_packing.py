@@ -130,6 +130,7 @@ def test_ranks_get_sparks_arrays_with_their_nulls(spark, folder, workers):
     [
         pytest.param(("spark.sql.sources.useV1SourceList", ""), marks=pytest.mark.versions),
         ("spark.sql.adaptive.enabled", "false"),
+        ("spark.sql.codegen.maxFields", "3"),
         ("spark.sql.codegen.factoryMode", "NO_CODEGEN"),
         ("spark.sql.columnVector.offheap.enabled", "true"),
     ],
@@ -143,6 +144,23 @@ def test_it_holds_for_sparks_other_readers_and_ways_to_run(spark, folder, settin
             assert_a_model_sees_sparks_arrays(with_array(PLANS["joined"](table)))
     finally:
         spark.conf.unset(setting[0])
+
+
+@pytest.mark.versions
+def test_a_wide_scan_gives_batches_under_the_sessions_own_settings(spark, tmp_path):
+    names = [f"v{n}" for n in range(130)]
+    table = spark.range(0, 600, 1, 1).selectExpr("id", *(f"id * {n[1:]} {n}" for n in names))
+    table.write.parquet(folder := str(tmp_path / "wide"))
+    (tmp_path / "wide/torn.parquet").write_text("not Parquet, and so read only if that is allowed")
+    frame = with_array(spark.read.schema(table.schema).parquet(folder), names)
+    spark.conf.set("spark.sql.files.ignoreCorruptFiles", "true")
+    try:
+        assert_a_model_sees_sparks_arrays(frame)
+        assert "Batched: true" in plan_of(scored(frame)) and "Batched: false" in plan_of(frame)
+    finally:
+        spark.conf.unset("spark.sql.files.ignoreCorruptFiles")
+    with pytest.raises(Exception, match="torn.parquet"):
+        scored(frame).collect()
 
 
 def test_other_plans_and_other_queries_are_left_as_spark_made_them(spark, folder):

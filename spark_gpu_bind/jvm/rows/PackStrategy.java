@@ -8,7 +8,6 @@ import org.apache.spark.sql.catalyst.optimizer.BuildLeft$;
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.catalyst.plans.logical.Project;
 import org.apache.spark.sql.execution.*;
-import org.apache.spark.sql.execution.datasources.v2.BatchScanExec;
 import org.apache.spark.sql.execution.joins.BroadcastHashJoinExec;
 import scala.collection.immutable.Nil$;
 
@@ -31,8 +30,7 @@ public final class PackStrategy extends SparkStrategy {
       SparkPlan usual = (SparkPlan) new PlanLater(plan).session().sessionState().planner().plan(plan).next();
       SparkPlan scan = usual;
       while (streamed(scan) >= 0) scan = below(scan);
-      boolean batches = (scan instanceof FileSourceScanExec || scan instanceof BatchScanExec) && scan.supportsColumnar();
-      return Plans.one(batches ? packing(usual, scan) : usual);
+      return Plans.one(Scans.canGiveBatches(scan) ? packing(usual, scan) : usual);
     } finally {
       planning.set(outer);
     }
@@ -82,7 +80,8 @@ public final class PackStrategy extends SparkStrategy {
       if (!(column instanceof Attribute) || needed.contains((Attribute) column)) columns.add(column);
     }
     columns.add(isScan ? (Object) packed : (Object) packed.toAttribute());
-    return isScan ? (SparkPlan) new PackColumnsExec(Plans.seq(columns), node) : projected(columns, below(node), packed);
+    if (isScan) return new PackColumnsExec(Plans.seq(columns), Scans.givingBatches(node));
+    return projected(columns, below(node), packed);
   }
 
   private static SparkPlan projected(List columns, SparkPlan child, Alias packed) {

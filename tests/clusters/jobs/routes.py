@@ -29,9 +29,11 @@ def compare_on_delta(spark):
     assert_routes_agree(PLANS["joined"](stored), ["id", "pair", "text"])
     floats = f"array({', '.join(['float(id)'] * 9)}) x"
     last = sgb.predict_udf(lambda _: lambda x: x[:, -1], "double", "numpy", device="cpu")
-    total = stored.selectExpr(floats).select(last("x").alias("y")).groupBy().sum("y")
-    assert total.collect()[0][0] == sum(n for n in range(1200) if n % 5)
-    assert "PackColumns" in total._jdf.queryExecution().executedPlan().toString()
+    for most_fields in (1, 100):  # under the first, it counts as a wide table
+        spark.conf.set("spark.sql.codegen.maxFields", most_fields)
+        total = stored.selectExpr(floats).select(last("x").alias("y")).groupBy().sum("y")
+        assert total.collect()[0][0] == sum(n for n in range(1200) if n % 5)
+        assert "PackColumns" in total._jdf.queryExecution().executedPlan().toString()
     changes = spark.sql(f"describe history delta.`{place}` limit 1").first().operationMetrics
     return {"rows": stored.count(), "vectors": int(changes["numDeletionVectorsAdded"])}
 
