@@ -61,6 +61,9 @@ PLANS = {
     ),
     "by a partition": lambda t: t.withColumn("v0", F.col("part")).where("part = 1"),
     "random": lambda t: t.withColumn("v1", F.rand(1)).where(F.rand(2) < 0.5),
+    "with its origin": lambda t: t.withColumn(
+        "v7", F.expr("crc32(input_file_name()) + _metadata.file_size")
+    ),
     "by a subquery": lambda t: t.where("id > (select max(id) from range(300))"),
 }
 
@@ -159,8 +162,21 @@ def test_a_wide_scan_gives_batches_under_the_sessions_own_settings(spark, tmp_pa
         assert "Batched: true" in plan_of(scored(frame)) and "Batched: false" in plan_of(frame)
     finally:
         spark.conf.unset("spark.sql.files.ignoreCorruptFiles")
-    with pytest.raises(Exception, match="torn.parquet"):
+    with pytest.raises(Exception, match=r"torn\.parquet"):
         scored(frame).collect()
+
+
+@pytest.mark.parametrize("most_fields", [100, 9])
+def test_a_join_still_prunes_partitions_as_it_runs(spark, folder, most_fields):
+    table = spark.read.parquet(str(folder / "parquet"))
+    wanted = spark.range(9).selectExpr("int(id) part", "id n").where("n = 1").hint("broadcast")
+    frame = with_array(table.join(wanted, "part"))
+    spark.conf.set("spark.sql.codegen.maxFields", most_fields)
+    try:
+        assert_a_model_sees_sparks_arrays(frame)
+        assert "dynamicpruning" in plan_of(scored(frame))
+    finally:
+        spark.conf.unset("spark.sql.codegen.maxFields")
 
 
 def test_other_plans_and_other_queries_are_left_as_spark_made_them(spark, folder):
