@@ -1,10 +1,11 @@
 """Arrays that are packed at the scan must be the arrays that Spark itself makes."""
 
+import contextlib
 import math
 import random
 
 import pytest
-from generated import SCALARS, plain
+from generated import SCALARS, delivered, plain
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -39,6 +40,15 @@ def folder(spark, tmp_path_factory):
     for kind in ("parquet", "orc"):
         table.write.partitionBy("part").format(kind).save(str(folder / kind))
     return folder
+
+
+@contextlib.contextmanager
+def setting_of(spark, key, value):
+    spark.conf.set(key, value)
+    try:
+        yield
+    finally:
+        spark.conf.unset(key)
 
 
 def lookup(spark):
@@ -113,13 +123,9 @@ def test_a_scorer_gets_sparks_arrays(spark, folder, plan):
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.versions)])
 def test_ranks_get_sparks_arrays_with_their_nulls(spark, folder, workers):
     frame = with_array(PLANS["joined"](spark.read.parquet(str(folder / "parquet"))))
-
-    def rows(ctx):
-        return [repr(plain(row)) for batch in ctx.store.batches() for row in batch.to_pylist()]
-
     store = spark._jsparkSession.sharedState().statusStore()
     before = store.executionsCount()
-    got = sgb.run(rows, frame, workers, device="cpu", progress=False)
+    got = delivered(frame, workers)
     spark.sparkContext._jsc.sc().listenerBus().waitUntilEmpty()
     queries = store.executionsList(before, 99)
     plans = [queries.apply(n).physicalPlanDescription() for n in range(queries.size())]
@@ -140,13 +146,10 @@ def test_ranks_get_sparks_arrays_with_their_nulls(spark, folder, workers):
     ids=lambda setting: setting[0],
 )
 def test_it_holds_for_sparks_other_readers_and_ways_to_run(spark, folder, setting):
-    spark.conf.set(*setting)
-    try:
+    with setting_of(spark, *setting):
         for kind in ("parquet", "orc"):
             table = spark.read.format(kind).load(str(folder / kind))
             assert_a_model_sees_sparks_arrays(with_array(PLANS["joined"](table)))
-    finally:
-        spark.conf.unset(setting[0])
 
 
 @pytest.mark.versions
@@ -156,12 +159,9 @@ def test_a_wide_scan_gives_batches_under_the_sessions_own_settings(spark, tmp_pa
     table.write.parquet(folder := str(tmp_path / "wide"))
     (tmp_path / "wide/torn.parquet").write_text("not Parquet, and so read only if that is allowed")
     frame = with_array(spark.read.schema(table.schema).parquet(folder), names)
-    spark.conf.set("spark.sql.files.ignoreCorruptFiles", "true")
-    try:
+    with setting_of(spark, "spark.sql.files.ignoreCorruptFiles", "true"):
         assert_a_model_sees_sparks_arrays(frame)
         assert "Batched: true" in plan_of(scored(frame)) and "Batched: false" in plan_of(frame)
-    finally:
-        spark.conf.unset("spark.sql.files.ignoreCorruptFiles")
     with pytest.raises(Exception, match=r"torn\.parquet"):
         scored(frame).collect()
 
@@ -171,12 +171,9 @@ def test_a_join_still_prunes_partitions_as_it_runs(spark, folder, most_fields):
     table = spark.read.parquet(str(folder / "parquet"))
     wanted = spark.range(9).selectExpr("int(id) part", "id n").where("n = 1").hint("broadcast")
     frame = with_array(table.join(wanted, "part"))
-    spark.conf.set("spark.sql.codegen.maxFields", most_fields)
-    try:
+    with setting_of(spark, "spark.sql.codegen.maxFields", most_fields):
         assert_a_model_sees_sparks_arrays(frame)
         assert "dynamicpruning" in plan_of(scored(frame))
-    finally:
-        spark.conf.unset("spark.sql.codegen.maxFields")
 
 
 def test_other_plans_and_other_queries_are_left_as_spark_made_them(spark, folder):
@@ -190,8 +187,7 @@ def test_other_plans_and_other_queries_are_left_as_spark_made_them(spark, folder
 
 @pytest.mark.versions
 def test_a_plain_projection_in_its_place_gives_the_same_bytes(spark, folder):
-    spark.conf.set("spark.sql.adaptive.enabled", "false")
-    try:
+    with setting_of(spark, "spark.sql.adaptive.enabled", "false"):
         table = spark.read.parquet(str(folder / "parquet"))
         node = scored(with_array(table))._jdf.queryExecution().executedPlan()
         while "ColumnarToRow" not in node.nodeName():
@@ -205,8 +201,6 @@ def test_a_plain_projection_in_its_place_gives_the_same_bytes(spark, folder):
             [row.getBinary(row.numFields() - 1) for row in plan.executeTake(40)]
             for plan in (node, usual)
         ]
-    finally:
-        spark.conf.unset("spark.sql.adaptive.enabled")
     assert packing.nodeName() == "PackColumns" and len(rows[0]) == 40 and rows[0] == rows[1]
 
 

@@ -14,6 +14,7 @@ import org.apache.spark.sql.types.*;
 import org.apache.spark.sql.vectorized.ColumnVector;
 import org.apache.spark.sql.vectorized.ColumnarBatch;
 import org.apache.spark.unsafe.Platform;
+import org.apache.spark.unsafe.bitset.BitSetMethods;
 import scala.reflect.ClassTag$;
 
 /**
@@ -45,8 +46,8 @@ public final class PackColumnsExec extends ProjectExec {
     Invoke packed = (Invoke) ((Alias) columns.remove(columns.size() - 1)).child();
     List elements = Plans.list(((Expression) Plans.list(packed.arguments()).get(0)).children());
     int[] kept = new int[columns.size()], sources = new int[elements.size()];
-    for (int n = 0; n < kept.length; n++) kept[n] = Plans.position(child(), (Attribute) columns.get(n));
-    for (int n = 0; n < sources.length; n++) sources[n] = PackedArray.source((Expression) elements.get(n), child());
+    for (int n = 0; n < kept.length; n++) kept[n] = allAttributes().indexOf(((Attribute) columns.get(n)).exprId());
+    for (int n = 0; n < sources.length; n++) sources[n] = PackedArray.source((Expression) elements.get(n), allAttributes());
     JavaRDD batches = new JavaRDD(child().executeColumnar(), ClassTag$.MODULE$.apply(ColumnarBatch.class));
     return batches.map(new Packer(kept, sources, child().schema())).rdd();
   }
@@ -132,8 +133,7 @@ public final class PackColumnsExec extends ProjectExec {
     }
 
     private void setNull(int row, int element) {
-      long word = Platform.BYTE_ARRAY_OFFSET + row * size + 8 + element / 64 * 8;
-      Platform.putLong(tile, word, Platform.getLong(tile, word) | 1L << (element % 64));
+      BitSetMethods.set(tile, PackedArray.NULL_BITS + row * size, element);
     }
   }
 }

@@ -30,7 +30,7 @@ public final class PackStrategy extends SparkStrategy {
       SparkPlan usual = (SparkPlan) new PlanLater(plan).session().sessionState().planner().plan(plan).next();
       SparkPlan scan = usual;
       while (streamed(scan) >= 0) scan = below(scan);
-      return Plans.one(Scans.canGiveBatches(scan) ? packing(usual, scan) : usual);
+      return Plans.one(Scans.canGiveBatches(scan) ? packing(usual, new package$AttributeSeq(scan.output())) : usual);
     } finally {
       planning.set(outer);
     }
@@ -58,11 +58,11 @@ public final class PackStrategy extends SparkStrategy {
     return (SparkPlan) Plans.list(node.children()).get(streamed(node));
   }
 
-  private static SparkPlan packing(SparkPlan node, SparkPlan scan) {
-    if (node == scan) return node;
-    CreateArray array = node instanceof ProjectExec ? arrayIn(Plans.list(node.expressions()), scan) : null;
-    if (array == null) return (SparkPlan) Plans.withChild(node, streamed(node), packing(below(node), scan));
-    PackedArray parts = new PackedArray(array, scan);
+  private static SparkPlan packing(SparkPlan node, package$AttributeSeq scanned) {
+    if (streamed(node) < 0) return node;
+    CreateArray array = node instanceof ProjectExec ? arrayIn(Plans.list(node.expressions()), scanned) : null;
+    if (array == null) return (SparkPlan) Plans.withChild(node, streamed(node), packing(below(node), scanned));
+    PackedArray parts = new PackedArray(array, scanned);
     List columns = Plans.list(((ProjectExec) node).projectList());
     for (int n = 0; n < columns.size(); n++) columns.set(n, replaced((Expression) columns.get(n), array, parts.whole));
     return projected(columns, below(node), parts.atScan);
@@ -90,14 +90,14 @@ public final class PackStrategy extends SparkStrategy {
   }
 
   /** The first array among these expressions that is worth packing; else null. */
-  private static CreateArray arrayIn(List expressions, SparkPlan scan) {
+  private static CreateArray arrayIn(List expressions, package$AttributeSeq scanned) {
     for (Object each : expressions) {
       List parts = Plans.list(((Expression) each).children());
-      int scanned = 0;
+      int numbers = 0;
       if (each instanceof CreateArray && ((Expression) each).deterministic()) {
-        for (Object element : parts) if (PackedArray.source((Expression) element, scan) >= 0) scanned++;
+        for (Object element : parts) if (PackedArray.source((Expression) element, scanned) >= 0) numbers++;
       }
-      CreateArray found = scanned >= LEAST_ELEMENTS ? (CreateArray) each : arrayIn(parts, scan);
+      CreateArray found = numbers >= LEAST_ELEMENTS ? (CreateArray) each : arrayIn(parts, scanned);
       if (found != null) return found;
     }
     return null;

@@ -5,26 +5,28 @@ import java.util.ArrayList;
 import java.util.List;
 import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.util.ArrayData;
-import org.apache.spark.sql.execution.SparkPlan;
 import org.apache.spark.sql.types.*;
 import org.apache.spark.unsafe.Platform;
+import org.apache.spark.unsafe.bitset.BitSetMethods;
 
 /**
  * An array of floats, in two steps. At the scan, it is the bytes of an UnsafeArrayData, with a null for
  * each element that is not a scanned number. Where the array stood, those holes are filled.
  */
 public final class PackedArray implements Serializable {
+  static final long NULL_BITS = Platform.BYTE_ARRAY_OFFSET + 8; // after the length
+
   final transient Alias atScan;
   final transient Expression whole;
   private final int length;
   private final int[] holes;
 
-  PackedArray(CreateArray array, SparkPlan scan) {
+  PackedArray(CreateArray array, package$AttributeSeq scanned) {
     List elements = Plans.list(array.children()), later = new ArrayList();
     length = elements.size();
     int[] places = new int[length];
     for (int n = 0; n < length; n++) {
-      if (source((Expression) elements.get(n), scan) >= 0) continue;
+      if (source((Expression) elements.get(n), scanned) >= 0) continue;
       places[later.size()] = n;
       later.add(elements.set(n, new Literal(null, DataTypes.FloatType)));
     }
@@ -43,12 +45,12 @@ public final class PackedArray implements Serializable {
   }
 
   /** Which of the scan's columns the element is, by a cast to float that cannot fail; else -1. */
-  static int source(Expression element, SparkPlan scan) {
+  static int source(Expression element, package$AttributeSeq scanned) {
     if (!(element.dataType() instanceof FloatType)) return -1;
     if (element instanceof Cast) element = ((Cast) element).child();
     DataType type = element.dataType();
     if (!(element instanceof Attribute && type instanceof NumericType) || type instanceof DecimalType) return -1;
-    return Plans.position(scan, (Attribute) element);
+    return scanned.indexOf(((Attribute) element).exprId());
   }
 
   static int headBytes(int length) {
@@ -77,8 +79,8 @@ public final class PackedArray implements Serializable {
 
   private void set(byte[] bytes, int element, ArrayData values, int position) {
     boolean absent = values.isNullAt(position);
-    long word = Platform.BYTE_ARRAY_OFFSET + 8 + element / 64 * 8, bit = 1L << (element % 64);
-    Platform.putLong(bytes, word, Platform.getLong(bytes, word) & ~bit | (absent ? bit : 0L));
+    if (absent) BitSetMethods.set(bytes, NULL_BITS, element);
+    else BitSetMethods.unset(bytes, NULL_BITS, element);
     long place = Platform.BYTE_ARRAY_OFFSET + headBytes(length) + 4L * element;
     Platform.putFloat(bytes, place, absent ? 0f : values.getFloat(position));
   }

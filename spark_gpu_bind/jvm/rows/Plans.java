@@ -4,7 +4,6 @@ import java.util.ArrayList;
 import java.util.List;
 import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.expressions.objects.Invoke;
-import org.apache.spark.sql.catalyst.plans.QueryPlan;
 import org.apache.spark.sql.catalyst.trees.TreeNode;
 import org.apache.spark.sql.types.DataType;
 import org.apache.spark.sql.types.ObjectType;
@@ -34,13 +33,6 @@ final class Plans {
     List children = list(node.children());
     children.set(position, child);
     return node.withNewChildren(seq(children));
-  }
-
-  /** Which of the plan's columns it is; else -1. */
-  static int position(QueryPlan plan, Attribute wanted) {
-    List columns = list(plan.output());
-    for (int n = 0; n < columns.size(); n++) if (((Attribute) columns.get(n)).exprId().equals(wanted.exprId())) return n;
-    return -1;
   }
 
   /** A call of a public method that never returns null. */
