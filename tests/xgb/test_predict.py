@@ -24,6 +24,7 @@ from spark_gpu_bind.xgboost.features import local_columns, projection
 from spark_gpu_bind.xgboost.features.few_rows import MOST_ROWS, FewRows
 from spark_gpu_bind.xgboost.features.local_rows import LocalRows, Matcher
 from spark_gpu_bind.xgboost.features.local_table import open_table
+from spark_gpu_bind.xgboost.features.schema import Feature
 
 from .released import make
 from .test_released import RELEASED
@@ -74,7 +75,6 @@ def every_type(engine):
     table = table.replace("c", "unseen", "kind").replace("low", "other", "label")
     frame = table.toPandas()
     frame["at"] = frame["at"].dt.tz_localize(engine.spark.conf.get("spark.sql.session.timeZone"))
-    frame["price"] = frame.price.astype(float)  # a decimal would keep a few rows from their route
     return model, frame, table, transformed(model, table, **EVERYTHING)
 
 
@@ -107,6 +107,26 @@ def test_a_few_rows_make_the_same_matrix_as_many(every_type):
         np.testing.assert_array_equal(FewRows(*facts).matrix(table, positions), expected)
 
 
+@given(st.floats(-(2.0**60), 2.0**60, width=32), st.sampled_from([-1, 0, 1]), st.integers(0, 18))
+def test_one_decimal_is_rounded_once_even_near_halfway_between_floats(below, nudge, places):
+    above = float(np.nextafter(np.float32(below), np.inf, dtype=np.float32))
+    with decimal.localcontext(prec=38):
+        step = decimal.Decimal(1).scaleb(-places)
+        value = decimal.Decimal((below + above) / 2).quantize(step) + nudge * step
+    table = pa.table({"x": pa.array([value], pa.decimal128(38, places))})
+    got = FewRows([Feature("x", "number")], 1, np.nan).matrix(open_table(table), [0])
+    assert got is None or got[0] == local_columns.scalars(table["x"])
+
+
+def test_whole_numbers_take_the_route_of_a_few_rows_only_if_all_categories_are_such():
+    def codes(*categories):
+        few = FewRows([Feature("zip", "category", categories=categories)], 1, np.nan)
+        return few.matrix(open_table(pd.DataFrame({"zip": [7, -1, 8]})), [0])
+
+    np.testing.assert_array_equal(codes("-1", "7"), [[1], [0], [np.nan]])
+    assert codes("-1", "07") is None
+
+
 def test_each_row_alone_gets_its_answer_in_any_thread(every_type):
     model, frame, _, expected = every_type
 
@@ -127,7 +147,7 @@ def test_each_row_alone_gets_its_answer_in_any_thread(every_type):
         lambda f: f.assign(kind=pd.Categorical(f.kind, ["unseen", "b", "spare", "a"])),
         lambda f: f.convert_dtypes(),
         lambda f: f.convert_dtypes(dtype_backend="pyarrow"),
-        lambda f: f.assign(day=pd.to_datetime(f.day), price=f.price.map(decimal.Decimal)),
+        lambda f: f.assign(day=pd.to_datetime(f.day), price=f.price.astype(float)),
         lambda f: f.assign(at=f["at"].dt.tz_convert("Europe/Oslo")),
         lambda f: f.assign(vector=[each.toArray() for each in f.vector]),
         lambda f: f.astype(object).set_axis([7] * len(f)),

@@ -7,18 +7,20 @@ A cell that is not what its feature expects sends the table their way, to be acc
 import math
 from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pyspark.sql.types import LongType
 
 from spark_gpu_bind.xgboost.features import schema
 from spark_gpu_bind.xgboost.features.local_table import LocalTable
 from spark_gpu_bind.xgboost.features.schema import Feature
 
 MOST_ROWS, _MOST_VALUES = 16, 2048
-_EXACT_IN_DOUBLE = 2**53
+_EXACT_IN_DOUBLE, _HALF_STEPS_OF_FLOAT = 2**53, 2**25
 _EPOCH, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
 Reader = Callable[[Any], float | None]  # None if the cell is unexpected
 
@@ -58,7 +60,13 @@ def _reader(feature: Feature) -> Reader:
         times = {schema.DATE: _days, schema.TIMESTAMP: _instant, schema.TIMESTAMP_NTZ: _local_time}
         return times.get(feature.kind, _number)
     codes = {value: code for code, value in reversed(list(enumerate(feature.categories)))}
+    if schema.holds_these_categories(LongType(), feature):
+        return lambda cell: codes.get(str(cell), math.nan) if _is_text_or_long(cell) else None
     return lambda cell: codes.get(cell, math.nan) if type(cell) is str else None
+
+
+def _is_text_or_long(cell: Any) -> bool:
+    return type(cell) is str or (type(cell) is int and abs(cell) <= _EXACT_IN_DOUBLE)
 
 
 def _is_null(cell: Any) -> bool:
@@ -66,8 +74,18 @@ def _is_null(cell: Any) -> bool:
 
 
 def _number(cell: Any) -> float | None:
+    if type(cell) is Decimal:
+        return _decimal(cell)
     exact = type(cell) is float or (type(cell) in (int, bool) and abs(cell) <= _EXACT_IN_DOUBLE)
     return float(cell) if exact else None
+
+
+def _decimal(cell: Decimal) -> float | None:
+    if not cell.is_finite():
+        return None
+    # A double that was rounded to halfway between two floats would be rounded a second time.
+    may_be_halfway = (math.frexp(number := float(cell))[0] * _HALF_STEPS_OF_FLOAT).is_integer()
+    return None if may_be_halfway and Decimal(number) != cell else number
 
 
 def _elements(cell: Any, width: int) -> list[float | None]:

@@ -97,7 +97,7 @@ def matched(trained: Feature, field: T.StructField) -> Feature:
     if trained.kind == UNKNOWN:
         trained = _settled(trained, found, field)
     kinds = {trained.kind, found.kind}
-    if trained.kind == CATEGORY and _holds_these_categories(field.dataType, trained):
+    if trained.kind == CATEGORY and holds_these_categories(field.dataType, trained):
         return trained
     if kinds == {INDEXED} and len({found.categories, trained.categories} - {None}) > 1:
         raise DataError(
@@ -133,7 +133,7 @@ def _settled(trained: Feature, found: Feature, field: T.StructField) -> Feature:
     return replace(trained, kind=found.kind, width=found.width)
 
 
-def _holds_these_categories(data_type: T.DataType, trained: Feature) -> bool:
+def holds_these_categories(data_type: T.DataType, trained: Feature) -> bool:
     """Categories may be integers or booleans, which read the same as text."""
     values = trained.categories or ("",)
     if isinstance(data_type, T.IntegralType):
