@@ -52,6 +52,7 @@ class _Dispatcher:
                 if isinstance(self._options, Exception):
                     raise self._options
                 self._front = Front(spark, self._options, self._stock_worker, self._daemon)
+            gc.freeze()  # or Spark's collection after each task walks what earlier ones imported
             return self._front.serve_task()
         except (EOFError, ConnectionError):
             return 1
