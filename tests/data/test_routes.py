@@ -22,6 +22,7 @@ import spark_gpu_bind as sgb
 from spark_gpu_bind.data.sources.delivery import deliver
 from spark_gpu_bind.driver.jobs import own_error_in
 from spark_gpu_bind.errors import RankError
+from spark_gpu_bind.spark.version import spark_version
 from spark_gpu_bind.testing import faults, simulated_cluster
 
 WIDE = "array_repeat(id + 0d, 500) x"  # 4 kB a row
@@ -33,6 +34,15 @@ def spark():
     conf = {"spark.sql.execution.arrow.maxRecordsPerBatch": 300, "spark.task.maxFailures": 2}
     with simulated_cluster(2, executors=2, task_gpus=2, conf=conf) as cluster:
         yield cluster.spark
+
+
+@contextlib.contextmanager
+def batches_of(spark, rows):
+    spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", rows)
+    try:
+        yield
+    finally:
+        spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 300)
 
 
 def scorer(model=lambda x: x[:, -1], returns="double", **options):
@@ -154,20 +164,48 @@ def test_rows_lie_in_a_private_lane_that_goes_with_its_task(spark):
     assert eventually(lambda: not lanes_of())
 
 
+@pytest.mark.versions
 def test_a_slow_model_fills_the_lane_many_times_over_and_gets_every_row(spark):
     def model(x):
         time.sleep(1 if x[0, 0] == 0 else 0)
         assert sum(size for _, _, size in lanes_of(os.getpid())) < 5 << 20
         return x
 
-    spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 400_000)  # more than it holds
-    try:
-        frame = spark.range(0, 1_200_000, 1, 1)
-        echo = scorer(lambda x: model(x[:, None])[:, 0], "long")
+    frame = spark.range(0, 1_200_000, 1, 1)
+    echo = scorer(lambda x: model(x[:, None])[:, 0], "long")
+    with batches_of(spark, 400_000):
         assert wrong_rows(frame.withColumn("y", echo("id"))) == 0
-    finally:
-        spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 300)
     assert wrong_rows(frame.withColumn("y", echo("id"))) == 0
+
+
+@pytest.mark.versions
+@pytest.mark.skipif(spark_version() < (4, 0), reason="Spark 3.5 cuts batches only by their rows")
+def test_a_model_starts_on_large_rows_before_spark_has_read_a_batch_of_them(spark, tmp_path):
+    def photographs(batches):
+        ids = pd.concat(batches).id
+        for part in (ids[:400], ids[400:]):
+            yield pd.DataFrame({"id": part, "x": [b"%100000d" % n for n in part]})
+            assert eventually((tmp_path / "called").exists)
+
+    def model(x):
+        (tmp_path / "called").touch()
+        return list(map(int, x))
+
+    frame = spark.range(0, 500, 1, 1).mapInPandas(photographs, "id long, x binary")
+    with batches_of(spark, 10_000):
+        assert wrong_rows(frame.withColumn("y", scorer(model, "long", batch_size=64)("x"))) == 0
+
+
+@pytest.mark.versions
+def test_udfs_below_and_above_a_scorer_keep_the_sessions_batches(spark):
+    @F.pandas_udf("long")
+    def batch_rows(x: pd.Series) -> pd.Series:
+        return pd.Series(len(x), x.index)
+
+    below = wide(spark, 1200).withColumn("below", batch_rows("x")).coalesce(1)
+    scored = below.withColumn("y", scorer()(F.concat("x", F.array("below"))))
+    above = scored.select("y", batch_rows(F.concat("x", F.array("y"))))
+    assert set(map(tuple, above.collect())) == {(300, 300)}
 
 
 def test_large_rows_after_small_ones_keep_the_limit_on_a_batch(spark):

@@ -1,7 +1,8 @@
 """The mapped route to a scorer: its input holds places, and the rows lie in the JVM's lanes.
 
 jvm/rows/Lane.java writes a lane. A place is 12 bytes: the lane, the row's size, and how many bytes
-the lane had taken before it. A row that found its lane full stands in the input itself.
+the lane had taken before it. That of a large row is padded with a multiple of 8 bytes. A row that
+found its lane full stands in the input itself.
 
 No place is read after its reuse: the JVM reuses only what this reader has released, which is an
 unbroken run of rows that it has already copied. A lane serves one task, and is never used again.
@@ -27,7 +28,6 @@ from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.spark.arrow_types import arrow_type
 
 _OPENING = b"spark_gpu_bind:places:"  # then the rows' type, a line break, and the first row
-_PLACE_BYTES = 12  # which no row has: its size is a multiple of 8
 _HEADER_BYTES, _PIECE_BYTES = 4096, 16 << 20
 _COUNTER_MASK = (1 << 32) - 1
 log = logs.logger(__name__)
@@ -68,13 +68,14 @@ def _rows(sent: pa.Array, schema: pa.Schema, lanes: dict[int, "_Lane"]) -> Itera
         return
     edges = np.frombuffer(sent.buffers()[1], np.int32, len(sent) + 1, 4 * sent.offset)
     data = np.frombuffer(sent.buffers()[2], np.uint8)
-    is_place = np.diff(edges) == _PLACE_BYTES
+    is_place = np.diff(edges) & 4 > 0  # a row's size is a multiple of 8
     for first, end in _runs(is_place):
-        run = data[edges[first] : edges[end]]
+        run, starts = data[edges[first] : edges[end]], edges[first:end] - edges[first]
         if not is_place[first]:
-            yield decode(run, (edges[first:end] - edges[first]).astype(np.int64), schema)
+            yield decode(run, starts.astype(np.int64), schema)
             continue
-        names, sizes, counts = run.view(np.uint32).reshape(-1, 3).T.astype(np.int64)
+        words, at = run.view(np.uint32), starts >> 2
+        names, sizes, counts = (words[at + n].astype(np.int64) for n in range(3))
         # In pieces, so that large rows take little memory and their room is free early.
         for low, high in _runs(names + (np.cumsum(sizes) // _PIECE_BYTES << 32)):
             if (name := int(names[low])) not in lanes:

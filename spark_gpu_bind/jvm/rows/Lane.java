@@ -62,7 +62,7 @@ final class Lane implements TaskCompletionListener {
   }
 
   /** The row's place (lane, size, start), or null if it does not fit now. It never waits. */
-  synchronized byte[] put(byte[] row, int size) {
+  synchronized byte[] put(byte[] row, int size, int padding) {
     if (memory == null || size > capacity) return null;
     int offset = written & (capacity - 1);
     int skipped = offset + size > capacity ? capacity - offset : 0;
@@ -82,7 +82,7 @@ final class Lane implements TaskCompletionListener {
     } catch (IOException noRoom) {
       return null;
     }
-    ByteBuffer place = ByteBuffer.allocate(12).order(ByteOrder.nativeOrder());
+    ByteBuffer place = ByteBuffer.allocate(12 + padding).order(ByteOrder.nativeOrder());
     place.putInt(id).putInt(size).putInt(written);
     written += skipped + size;
     return place.array();

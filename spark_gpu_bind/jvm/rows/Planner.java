@@ -30,6 +30,7 @@ public final class Planner extends Rule {
       session.extraOptimizations_$eq(Plans.seq(rules));
       List strategies = Plans.list(session.extraStrategies());
       strategies.add(new PackStrategy());
+      if (PromptScorerExec.isPossible()) strategies.add(new PromptScorerExec.Strategy());
       session.extraStrategies_$eq(Plans.seq(strategies));
     }
   }
@@ -60,15 +61,21 @@ public final class Planner extends Rule {
     return start.indexOf(mark) >= 0;
   }
 
+  static boolean takesPlaces(ArrowEvalPython scorer) {
+    for (Object column : Plans.list(((Expression) Plans.list(scorer.udfs()).get(0)).children())) {
+      if (column instanceof Attribute && ((Attribute) column).name().equals(PLACES)) return true;
+    }
+    return false;
+  }
+
   /** The call then takes the places, and the columns that a lane does not carry. */
   private static LogicalPlan throughLane(ArrowEvalPython scorer, PythonUDF call) {
+    if (takesPlaces(scorer)) return scorer;
     List given = Plans.list(call.children()), left = new ArrayList(), sent = new ArrayList();
     List fields = new ArrayList();
     for (int n = 0; n < given.size(); n++) {
       Expression column = (Expression) given.get(n);
-      if (column instanceof PythonUDF || column instanceof Attribute && ((Attribute) column).name().equals(PLACES)) {
-        return scorer; // Spark has chained it to another UDF, or this is done already
-      }
+      if (column instanceof PythonUDF) return scorer; // Spark has chained it to another UDF
       if (isCarried(column.dataType())) {
         fields.add(DataTypes.createStructField("" + n, column.dataType(), true));
         sent.add(Literal.create("" + n, DataTypes.StringType));

@@ -16,7 +16,7 @@ import org.apache.spark.sql.types.StructType;
  * deserializes a sender of its own.
  */
 public final class RowSender implements Serializable {
-  private static final int WORTH_A_LANE = 64 << 10, ROWS_AHEAD = 1 << 17;
+  private static final int WORTH_A_LANE = 64 << 10, WORTH_PADDING = 2 << 10, ROWS_AHEAD = 1 << 17;
   private static final int LEAST_CAPACITY = 4 << 20, MOST_CAPACITY = 256 << 20;
   private static final long ROW_NUMBER = (1L << 33) - 1;
 
@@ -43,13 +43,15 @@ public final class RowSender implements Serializable {
     }
     rows++;
     bytes += size;
-    byte[] sent = lane == null ? null : lane.put(data, size);
+    // Spark cuts its batches, and flushes them, by the bytes that it sees: about 16 MiB of rows each.
+    int padding = size >= WORTH_PADDING && PromptScorerExec.isPossible() ? size / 32 & ~7 : 0;
+    byte[] sent = lane == null ? null : lane.put(data, size, padding);
     if (sent == null && bytes > WORTH_A_LANE && TaskContext.get() != null) {
       long wanted = Long.highestOneBit(bytes / rows * ROWS_AHEAD);
       int capacity = (int) Math.min(Math.max(wanted, (long) LEAST_CAPACITY), (long) MOST_CAPACITY);
       if (lane == null || capacity >= 4 * lane.capacity) {
         lane = new Lane(capacity, TaskContext.get());
-        sent = lane.put(data, size);
+        sent = lane.put(data, size, padding);
       }
     }
     return sent == null ? Arrays.copyOf(data, size) : sent;
