@@ -41,7 +41,7 @@ def the_model_alone(setup):
     yield job
 
 
-def on_spark(task_share, function, setup):
+def on_spark(task_share, function, setup, coalesce=False):
     from pyspark.sql import functions as F
 
     from spark_gpu_bind.devices.inventory import read_inventory
@@ -59,10 +59,8 @@ def on_spark(task_share, function, setup):
     else:
         cluster = embedded_cluster([str(read_inventory().cards[0].index)], **options)
     with cluster as started:
-        table, score = (
-            getattr(started, "spark", started).read.parquet(setup.folder),
-            function(setup),
-        )
+        table = getattr(started, "spark", started).read.parquet(setup.folder)
+        table, score = table.coalesce(1) if coalesce else table, function(setup)
         yield lambda: table.select(F.sum(F.abs(score("x")[0]))).first()[0]
 
 
@@ -153,6 +151,7 @@ ENGINES = {
     "preparing": preparing_alone,
     "model": the_model_alone,
     "whole": functools.partial(on_spark, "whole", _ours),
+    "coalesced": functools.partial(on_spark, "whole", _ours, coalesce=True),
     "fractions": functools.partial(on_spark, "fractions", _ours),
     "predict_batch_udf": functools.partial(on_spark, "whole", _predict_batch_udf),
     "ray": ray_data,

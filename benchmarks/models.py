@@ -1,8 +1,9 @@
 """Score JPEGs or short texts with each engine, in a fresh process, and compare the results.
 
 `whole` and `fractions` are predict_udf with prepare and shared=True, where a task holds all of the
-GPU or one core's share of it. `preparing` and `model` are the two limits. Ray listens on every
-interface, so the engines run in a network namespace that has only loopback.
+GPU or one core's share of it. `coalesced` is `whole` on one partition. `preparing` and `model` are
+the two limits. Ray listens on every interface, so the engines run in a network namespace that has
+only loopback.
 """
 
 import argparse
