@@ -1,5 +1,6 @@
 """The few CUDA driver calls that binding needs, through ctypes."""
 
+import _ctypes
 import ctypes
 import functools
 import os
@@ -61,10 +62,16 @@ def _integer(function: str, *arguments: object) -> int:
     return value.value
 
 
+@functools.cache
+def _loaded_library() -> ctypes.CDLL:
+    _ctypes.dlopen(LIBRARY, os.RTLD_NOLOAD)  # CDLL would first make a class, after every task
+    return ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD)
+
+
 def started() -> bool:
     """Whether cuInit has succeeded in this process. Loads nothing and starts nothing."""
     try:
-        loaded = ctypes.CDLL(LIBRARY, mode=os.RTLD_NOLOAD)
+        loaded = _loaded_library()
     except OSError:
         return False
     return bool(loaded.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)

@@ -96,13 +96,16 @@ class Admission:
             alone = not given.lease and share_of_gpu(header, given.resource, self.settings) == 1
             return list(filter(reusable, large))[: 1 if alone else None]
 
+        entries = self.pool.entries()
         if given.gpus and ONLOOKER_TAG not in header.job_tags:
             clean = header.wants_clean_gpus
-            self.room.make(Need(given.gpus, gpu_set, header.stage, clean, reusable, wanted_among))
-        if header.wants_fresh_worker:
-            return self.spawn(given, header)
-        claimed = self.pool.claim_idle(gpu_set, family, str(header.task), str(header.stage))
-        return claimed or self.spawn(given, header)
+            need = Need(given.gpus, gpu_set, header.stage, clean, reusable, wanted_among)
+            if self.room.make(need, entries):
+                entries = self.pool.entries()
+        for entry in filter(reusable, entries):
+            if claimed := self.pool.move(entry, str(header.task), str(header.stage)):
+                return claimed
+        return self.spawn(given, header)
 
     def _lease(self, header: TaskHeader, entries: list[WorkerEntry]) -> TaskGpus | None:
         folder, gpus = self.settings.lease_dir, lease_candidates(self.folder, header.partition)

@@ -117,13 +117,6 @@ class Pool:
             return None
         return connection
 
-    def claim_idle(self, gpu_set: str, daemon: str, task: str, stage: str) -> WorkerEntry | None:
-        for entry in self.entries():
-            wanted = (entry.gpu_set, entry.daemon, entry.state) == (gpu_set, daemon, IDLE)
-            if wanted and (claimed := self.move(entry, task, stage)):
-                return claimed
-        return None
-
     def retire(self, entry: WorkerEntry) -> bool:
         """Ask an idle worker to exit: a connection that brings no task means that."""
         if (leaving := self.move(entry, LEAVING)) and entry.state == MODEL:

@@ -42,9 +42,9 @@ class Room:
     settings: Settings
     _harmless: set[tuple[int, WorkerEntry]] = field(default_factory=set)  # to a stage
 
-    def make(self, need: Need) -> None:
-        """Returns once the memory is free, or after WAIT_SECONDS."""
-        workers = self._on(need.gpu_set)
+    def make(self, need: Need, entries: list[WorkerEntry]) -> bool:
+        """Waits for the memory, up to WAIT_SECONDS. False if it returned at once."""
+        workers = [entry for entry in entries if entry.overlaps(need.gpu_set)]
         # One task can run two workers, which must not end each other.
         idle = [
             e
@@ -52,7 +52,7 @@ class Room:
             if not e.has_task and (e.stage != str(need.stage) or e.state == LEAVING)
         ]
         if (asked := {(need.stage, entry) for entry in idle}) <= self._harmless:
-            return
+            return False
         idle = [entry for entry in idle if entry.alive]
         memories = sampler.memory(self.folder, need.gpus).values() if idle else ()
         surplus = {e for each in memories for e in self._surplus(each, workers, idle, need)}
@@ -61,18 +61,17 @@ class Room:
             surplus |= set(idle) - set(own)
         self._harmless = {pair for pair in asked if pair[1] not in surplus}
         self._end(surplus, memories, need.stage)
+        return True
 
     def clear(self, gpus: list[Gpu], memories: Collection[Memory]) -> int:
         """For a task that is short of memory, end all that is idle. Returns how many ended."""
+        gpu_set = self.pool.gpu_set(gpus)
         idle = {
             entry
-            for entry in self._on(self.pool.gpu_set(gpus))
-            if entry.state in (IDLE, MODEL) and entry.alive
+            for entry in self.pool.entries()
+            if entry.overlaps(gpu_set) and entry.state in (IDLE, MODEL) and entry.alive
         }
         return self._end(idle, memories, None)
-
-    def _on(self, gpu_set: str) -> list[WorkerEntry]:
-        return [entry for entry in self.pool.entries() if entry.overlaps(gpu_set)]
 
     def _surplus(
         self, memory: Memory, workers: list[WorkerEntry], idle: list[WorkerEntry], need: Need
