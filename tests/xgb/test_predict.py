@@ -172,6 +172,7 @@ def test_other_forms_of_the_same_values_get_the_same_answers(every_type, change)
         (lambda f: f.assign(kind=1), "'kind' has type bigint.*as a category"),
         (lambda f: f.assign(big="7"), "'big' has type string.*as a number"),
         (lambda f: f.assign(kind=["a", 1] * 150), "'kind' does not hold values of one type"),
+        (lambda f: f.assign(price=[decimal.Decimal(1), 2.5] * 150), "'price' does not hold"),
         (lambda f: f.assign(kind=b"a"), "'kind' has type binary"),
         (lambda f: f.assign(at=f.local), "'at' have no time zone.*tz_localize"),
         (lambda f: f.assign(at=[f["at"][0], f.local[0]] * 150), "'at' does not hold.*mixes"),

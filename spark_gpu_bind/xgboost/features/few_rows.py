@@ -40,8 +40,11 @@ class FewRows:
         """What the encoder would make, or None if it is needed."""
         if not self._suits or table.rows > min(MOST_ROWS, _MOST_VALUES / len(self._missing)):
             return None
+        rows = list(table.cells(positions))
+        if len(rows) > 1 and any(map(_mixes_types, zip(*rows, strict=True))):
+            return None
         numbers: list[float | None] = []
-        for row in table.cells(positions):
+        for row in rows:
             for cell, (read, width) in zip(row, self._readers, strict=True):
                 if _is_null(cell):
                     numbers += [math.nan] * (width or 1)
@@ -73,6 +76,11 @@ def _is_null(cell: Any) -> bool:
     return cell is None or cell is pd.NA or (type(cell) is float and math.isnan(cell))
 
 
+def _mixes_types(cells: Sequence[object]) -> bool:
+    """Dense and sparse vectors go together."""
+    return len({type(c) for c in cells if not (_is_null(c) or hasattr(c, "toArray"))}) > 1
+
+
 def _number(cell: Any) -> float | None:
     if type(cell) is Decimal:
         return _decimal(cell)
@@ -85,7 +93,7 @@ def _decimal(cell: Decimal) -> float | None:
         return None
     # A double that was rounded to halfway between two floats would be rounded a second time.
     may_be_halfway = (math.frexp(number := float(cell))[0] * _HALF_STEPS_OF_FLOAT).is_integer()
-    return None if may_be_halfway and Decimal(number) != cell else number
+    return None if may_be_halfway and Decimal.from_float(number) != cell else number
 
 
 def _elements(cell: Any, width: int) -> list[float | None]:
