@@ -102,9 +102,10 @@ class Admission:
             need = Need(given.gpus, gpu_set, header.stage, clean, reusable, wanted_among)
             if self.room.make(need, entries):
                 entries = self.pool.entries()
-        for entry in filter(reusable, entries):
+        while entry := next(filter(reusable, entries), None):
             if claimed := self.pool.move(entry, str(header.task), str(header.stage)):
                 return claimed
+            entries = self.pool.entries()  # whoever took it may have left another idle
         return self.spawn(given, header)
 
     def _lease(self, header: TaskHeader, entries: list[WorkerEntry]) -> TaskGpus | None:
