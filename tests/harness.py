@@ -20,6 +20,7 @@ from spark_gpu_bind.binding.mask.writes import RULE
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
 from spark_gpu_bind.driver.guard import is_guarded
+from spark_gpu_bind.executor.sampling import client as sampler
 from spark_gpu_bind.processes import start_time
 from spark_gpu_bind.testing import embedded_cluster
 from spark_gpu_bind.testing.faults import own_processes
@@ -152,11 +153,14 @@ def workers_inherit(spark, **variables):
     """Spark starts a new daemon for a new environment, so one cluster serves many settings."""
 
     def forget_the_host():
+        folders = list(Path(spark.conf.get("spark.local.dir")).glob("**/spark-gpu-bind"))
+        for folder in folders:  # a sampler that is still starting has not taken its name yet
+            sampler.memory(types.SimpleNamespace(path=folder), [])
         samplers = [pid for pid, role in own_processes().items() if role == "sampler"]
         for pid in samplers:
             os.kill(pid, signal.SIGTERM)
         assert gone(*samplers)
-        for folder in Path(spark.conf.get("spark.local.dir")).glob("**/spark-gpu-bind"):
+        for folder in folders:
             for fact in [folder / "inventory.json", *(folder / "addresses").iterdir()]:
                 fact.unlink(missing_ok=True)
 

@@ -192,19 +192,6 @@ def test_tasks_share_an_exclusive_gpu_and_other_work_gets_it_back(spark, tmp_pat
         assert len(rows_of(spark, scorer)) == 40
 
 
-def test_a_lost_gpu_ends_the_process(cluster):
-    """Last of this cluster's, since the card stays lost."""
-    machine = cluster.machine
-
-    def model(_):
-        machine.fail(machine.uuids.index(touch_gpu()))
-        raise ValueError(f"process {os.getpid()} says nothing of CUDA")
-
-    with pytest.raises(Exception, match=r"CudaError: .*GPU-.* can do no more work") as caught:
-        rows_of(cluster.spark, shared(model), 1, 1)
-    assert gone(int(re.search(r"process (\d+) says", str(caught.value))[1]))
-
-
 def test_warm_processes_import_what_a_later_job_ships(cluster, tmp_path):
     def scores(*modules):
         def add(numbers):
@@ -223,3 +210,16 @@ def test_warm_processes_import_what_a_later_job_ships(cluster, tmp_path):
         archive.writestr("late_archive.py", "VALUE = 10")
     cluster.spark.sparkContext.addPyFile(str(tmp_path / "late.zip"))
     assert scores("late_file", "late_archive") == {22}
+
+
+def test_a_lost_gpu_ends_the_process(cluster):
+    """Last of this cluster's, since the card stays lost."""
+    machine = cluster.machine
+
+    def model(_):
+        machine.fail(machine.uuids.index(touch_gpu()))
+        raise ValueError(f"process {os.getpid()} says nothing of CUDA")
+
+    with pytest.raises(Exception, match=r"CudaError: .*GPU-.* can do no more work") as caught:
+        rows_of(cluster.spark, shared(model), 1, 1)
+    assert gone(int(re.search(r"process (\d+) says", str(caught.value))[1]))
