@@ -149,6 +149,16 @@ def executor_folder(spark):
 
 
 @contextlib.contextmanager
+def setting_of(spark, key, value):
+    before = spark.conf.get(key)
+    spark.conf.set(key, value)
+    try:
+        yield
+    finally:
+        spark.conf.set(key, before)
+
+
+@contextlib.contextmanager
 def workers_inherit(spark, **variables):
     """Spark starts a new daemon for a new environment, so one cluster serves many settings."""
 

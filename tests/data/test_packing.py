@@ -1,11 +1,11 @@
 """Arrays that are packed at the scan must be the arrays that Spark itself makes."""
 
-import contextlib
 import math
 import random
 
 import pytest
 from generated import SCALARS, delivered, plain
+from harness import setting_of
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -40,15 +40,6 @@ def folder(spark, tmp_path_factory):
     for kind in ("parquet", "orc"):
         table.write.partitionBy("part").format(kind).save(str(folder / kind))
     return folder
-
-
-@contextlib.contextmanager
-def setting_of(spark, key, value):
-    spark.conf.set(key, value)
-    try:
-        yield
-    finally:
-        spark.conf.unset(key)
 
 
 def lookup(spark):

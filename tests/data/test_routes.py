@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from generated import PLANS, assert_routes_agree, delivered, random_table, route_of
-from harness import eventually
+from harness import eventually, setting_of
 from pyspark import TaskContext
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
@@ -26,23 +26,15 @@ from spark_gpu_bind.spark.version import spark_version
 from spark_gpu_bind.testing import faults, simulated_cluster
 
 WIDE = "array_repeat(id + 0d, 500) x"  # 4 kB a row
+BATCH_ROWS = "spark.sql.execution.arrow.maxRecordsPerBatch"
 
 
 @pytest.fixture(scope="module")
 def spark():
     """Two executors, so that a rank's blocks also come from the other one."""
-    conf = {"spark.sql.execution.arrow.maxRecordsPerBatch": 300, "spark.task.maxFailures": 2}
+    conf = {BATCH_ROWS: 300, "spark.task.maxFailures": 2}
     with simulated_cluster(2, executors=2, task_gpus=2, conf=conf) as cluster:
         yield cluster.spark
-
-
-@contextlib.contextmanager
-def batches_of(spark, rows):
-    spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", rows)
-    try:
-        yield
-    finally:
-        spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", 300)
 
 
 def scorer(model=lambda x: x[:, -1], returns="double", **options):
@@ -94,14 +86,11 @@ def test_both_routes_give_sparks_rows_for_generated_tables_and_plans(spark, seed
 
 
 def test_both_routes_give_each_rank_the_same_rows_evenly_and_keep_the_time_zone(spark):
-    spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
-    frame = spark.range(0, 1001, 1, 3).selectExpr("id % 2 odd", "timestamp_seconds(id) at")
-    try:
+    with setting_of(spark, "spark.sql.session.timeZone", "Asia/Tokyo"):
+        frame = spark.range(0, 1001, 1, 3).selectExpr("id % 2 odd", "timestamp_seconds(id) at")
         mapped, arrow = (delivered(frame, direct_read=choice) for choice in (True, False))
         hours = scorer(lambda at, odd: [moment.hour for moment in at], "int")("at", "odd")
         assert {row[0] for row in frame.select(hours).collect()} == {9}
-    finally:
-        spark.conf.unset("spark.sql.session.timeZone")
     assert mapped == arrow and "Tokyo" in mapped[0][0]
     assert abs(len(mapped[0]) - len(mapped[1])) <= 3
     assert 200 < sum(row.startswith("[1,") for row in mapped[0]) < 300
@@ -173,7 +162,7 @@ def test_a_slow_model_fills_the_lane_many_times_over_and_gets_every_row(spark):
 
     frame = spark.range(0, 1_200_000, 1, 1)
     echo = scorer(lambda x: model(x[:, None])[:, 0], "long")
-    with batches_of(spark, 400_000):
+    with setting_of(spark, BATCH_ROWS, 400_000):
         assert wrong_rows(frame.withColumn("y", echo("id"))) == 0
     assert wrong_rows(frame.withColumn("y", echo("id"))) == 0
 
@@ -192,7 +181,7 @@ def test_a_model_starts_on_large_rows_before_spark_has_read_a_batch_of_them(spar
         return list(map(int, x))
 
     frame = spark.range(0, 500, 1, 1).mapInPandas(photographs, "id long, x binary")
-    with batches_of(spark, 10_000):
+    with setting_of(spark, BATCH_ROWS, 10_000):
         assert wrong_rows(frame.withColumn("y", scorer(model, "long", batch_size=64)("x"))) == 0
 
 
