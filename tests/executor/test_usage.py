@@ -34,12 +34,13 @@ def test_the_audit_and_the_metrics_tell_a_busy_stage_from_an_idle_one(tmp_path):
             text = "".join(path.read_text() for path in tmp_path.glob("new/*.prom"))
             return re.findall(rf"(?m)^spark_gpu_bind_{name}{{(.*)}} (.*)", text)
 
-        each_task(spark, lambda: keep_gpu_busy(5), 2)
-        each_task(spark, lambda: hold_gpu_memory(4 << 30) and time.sleep(6), 1)
+        each_task(spark, lambda: keep_gpu_busy(8), 2)  # far longer than the workers' imports
+        # A look just as the task ends can miss its last period.
+        each_task(spark, lambda: hold_gpu_memory(4 << 30) and time.sleep(5), 1)
         report = sgb.audit(spark)
         assert "4616 MiB  GPU" in str(report)  # the audit has not ended the large idle worker
         busy, _, idle = sorted(report.executors[0].stages, key=lambda used: used.stage)
-        assert busy.utilization > 0.3 > 0.1 > idle.utilization and idle.held_seconds >= 4
+        assert busy.utilization > 0.5 > 0.1 > idle.utilization and idle.held_seconds >= 4
         assert busy.peak_memory < 1 << 30 and idle.peak_memory == (4096 + 520) << 20
         (advice,) = report.advice
         assert report.ok and advice.startswith("Stage 1 held GPU") and advice in str(report)
