@@ -3,6 +3,10 @@
 set -eu
 cd "$(dirname "$0")/.."
 VENV=${VENV:-.venv}
+# With some indexes uv unpacks PySpark anew for each resolution, and would keep all 5 GB.
+UV_CACHE_DIR=$(mktemp -d)
+export UV_CACHE_DIR
+trap 'rm -rf "$UV_CACHE_DIR"' EXIT
 for python in 3.11 3.12; do
     for extra in cpu cu12 cu13 torch mlflow; do
         "$VENV/bin/uv" pip compile --quiet --system-certs --python "$VENV/bin/python" \

@@ -8,6 +8,7 @@ VERSION = "3.5.0"
 HDFS = "hdfs://localhost:8020"
 _PARTS = ["common", "hdfs", "hdfs-client"]
 _PARTS += [f"yarn-server-{name}" for name in ("resourcemanager", "nodemanager", "timelineservice")]
+_DISK_CHECK = "yarn.nodemanager.disk-health-checker"
 _LOGGING = """log4j.rootLogger=INFO,console
 log4j.appender.console=org.apache.log4j.ConsoleAppender
 log4j.appender.console.layout=org.apache.log4j.PatternLayout
@@ -49,7 +50,9 @@ def start_hadoop(host, node_path):
             "yarn.nodemanager.log-dirs": host.folder / "containers",
             "yarn.nodemanager.pmem-check-enabled": "false",
             "yarn.nodemanager.vmem-check-enabled": "false",
-            "yarn.nodemanager.disk-health-checker.enable": "false",
+            f"{_DISK_CHECK}.enable": "false",
+            # It still checks once at its start, and refuses a disk that is 90% full, however large.
+            f"{_DISK_CHECK}.max-disk-utilization-per-disk-percentage": 100,
         },
     )
     queues = {"root.queues": "default", "root.default.capacity": 100}
