@@ -9,11 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import spark_gpu_bind as sgb
-from spark_gpu_bind.devices.gpu import Gpu
+from spark_gpu_bind import processes
+from spark_gpu_bind.devices.gpu import Gpu, Inventory
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.executor import timeline
 from spark_gpu_bind.executor.folder import ExecutorFolder
+from spark_gpu_bind.executor.pool.registry import IDLE, Pool, WorkerEntry
 from spark_gpu_bind.executor.sampling import metrics, usage
+from spark_gpu_bind.executor.sampling.holds import Holds
 from spark_gpu_bind.executor.sampling.records import Sample, StageUsage
 from spark_gpu_bind.executor.sampling.usage import Hold, UsageTotals
 from spark_gpu_bind.testing import hold_gpu_memory, keep_gpu_busy, simulated_cluster
@@ -35,7 +38,6 @@ def test_the_audit_and_the_metrics_tell_a_busy_stage_from_an_idle_one(tmp_path):
             return re.findall(rf"(?m)^spark_gpu_bind_{name}{{(.*)}} (.*)", text)
 
         each_task(spark, lambda: keep_gpu_busy(8), 2)  # far longer than the workers' imports
-        # A look just as the task ends can miss its last period.
         each_task(spark, lambda: hold_gpu_memory(4 << 30) and time.sleep(5), 1)
         report = sgb.audit(spark)
         assert "4616 MiB  GPU" in str(report)  # the audit has not ended the large idle worker
@@ -77,6 +79,37 @@ def test_time_held_counts_overlapping_tasks_once_whatever_the_period(tasks, peri
     assert {(u.stage, u.held_seconds, u.utilization) for u in totals.stages()} == {
         (stage, sum(s == stage for s, _ in seconds), 0.25) for stage, _ in seconds
     }
+
+
+@pytest.mark.parametrize(
+    ("steps", "seconds"),
+    [
+        ("look idle record look look", 1.5),
+        ("look idle look record look", 2),  # the front writes the record after the worker has ended
+        ("look record look idle look", 2),  # the task ends between the two halves of one look
+    ],
+)
+def test_a_look_just_as_a_task_ends_neither_loses_nor_adds_time(
+    tmp_path, monkeypatch, steps, seconds
+):
+    monkeypatch.setenv("SPARK_LOCAL_DIRS", str(tmp_path))
+    folder = ExecutorFolder(None)
+    folder.inventory = Inventory((Gpu(0, "a", "card"),))
+    pool, holds, totals = Pool(folder), Holds(folder), UsageTotals(since=0)
+    worker = WorkerEntry(
+        "1", "d", str(os.getpid()), str(processes.start_time(os.getpid())), "7", "3"
+    )
+    pool.listen(worker).close()
+    now = start = pool.in_state_since(worker)
+    for step in steps.split():
+        if step == "look":
+            now += 1
+            totals.add(now, holds.look(now), {})
+        elif step == "idle":
+            pool.move(worker, IDLE)
+        else:
+            timeline.append(folder, timeline.TaskRecord(3, 0, 7, 1, ["a"], start, start + seconds))
+    assert totals.held_seconds["a"] == pytest.approx(seconds)
 
 
 def test_a_long_job_is_kept_whole_and_bounded():

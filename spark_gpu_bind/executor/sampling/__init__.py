@@ -1,7 +1,7 @@
 """One process for each executor watches its GPUs, since NVML may not start in one that forks.
 
     front or worker --asks, client.py--> sampler.py --reads--> cards.py (NVML)
-                                             |      --reads--> the pool, and the timeline
+                                             |      --reads--> holds.py (the pool and the timeline)
                                              +--> usage.py, for the audit and for metrics.py
 
 A front starts it, and starts another if it dies. It ends with the executor's JVM.

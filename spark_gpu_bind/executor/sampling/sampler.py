@@ -12,13 +12,13 @@ from collections.abc import Iterable
 
 from spark_gpu_bind import logs, processes, settings
 from spark_gpu_bind.devices.gpu import Gpu
-from spark_gpu_bind.executor import failed_gpus, identity, timeline
+from spark_gpu_bind.executor import failed_gpus, identity
 from spark_gpu_bind.executor.folder import executor_folder
-from spark_gpu_bind.executor.pool.registry import Pool
 from spark_gpu_bind.executor.sampling.cards import Cards
+from spark_gpu_bind.executor.sampling.holds import Holds
 from spark_gpu_bind.executor.sampling.metrics import GpuFigures, MetricsFile
 from spark_gpu_bind.executor.sampling.records import Question, Sample
-from spark_gpu_bind.executor.sampling.usage import Hold, UsageTotals
+from spark_gpu_bind.executor.sampling.usage import UsageTotals
 
 PERIOD_SECONDS, HEALTH_SECONDS = 0.5, 10.0
 SHARE_OF_A_CORE = 0.005  # where a look costs more, as with a slow NVML, the period grows
@@ -47,7 +47,7 @@ def serve(listener: socket.socket, jvm: int) -> None:
 class _Sampler:
     def __init__(self, jvm: int) -> None:
         self.folder, self._settings = executor_folder(), settings.load()
-        self._pool, self._ended = Pool(self.folder), timeline.Follower(self.folder)
+        self._holds = Holds(self.folder)
         self._cards, self._totals = Cards(), UsageTotals(since=time.time())
         self._watched: set[str] = set()
         self._checked = 0.0
@@ -57,16 +57,7 @@ class _Sampler:
             self._metrics = MetricsFile(self._settings.metrics_dir, *owner)
 
     def look(self) -> None:
-        now, entries = time.time(), self._pool.entries()
-        running = {
-            (entry.state, gpu.uuid): Hold(int(entry.stage), gpu.uuid, since, now)
-            for entry in entries
-            if entry.has_task and entry.alive and (since := self._pool.in_state_since(entry))
-            for gpu in self._pool.gpus(entry)
-        }
-        holds = list(running.values())
-        for task in self._ended.new_records():
-            holds += [Hold(task.stage, uuid, task.start, task.end or 0) for uuid in task.uuids]
+        holds = self._holds.look(now := time.time())
         self._watched |= {hold.uuid for hold in holds} | set(self.folder.claimed_uuids())
         samples = {uuid: self._cards.sample(uuid) for uuid in self._watched}
         self._totals.add(now, holds, samples)
@@ -76,7 +67,7 @@ class _Sampler:
             if self._metrics:
                 self._metrics.remove_abandoned()
         if self._metrics:
-            self._publish(self._metrics, samples, [uuid for _, uuid in running])
+            self._publish(self._metrics, samples, [uuid for _, uuid in self._holds.running])
 
     def attend(self, connection: socket.socket) -> None:
         connection.settimeout(1)
