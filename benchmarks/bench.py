@@ -127,6 +127,17 @@ def peak_worker_mib(action):
     return max(sizes)
 
 
+def python_mib():
+    """The memory of all Python processes under this one. Pages that they share count once."""
+    kibibytes = 0
+    for pid in faults.own_processes():
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/exe").resolve().name.startswith("python"):
+                words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
+                kibibytes += int(words[words.index("Pss:") + 1]) if words else 0
+    return kibibytes >> 10
+
+
 @contextlib.contextmanager
 def printing_stages(spark):
     """How long each Spark stage of the block ran."""

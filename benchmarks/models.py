@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 
 import model_work
-from bench import sampling
+from bench import python_mib, sampling
 from model_engines import ENGINES, Setup
 
 ALONE = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c"]
@@ -28,10 +28,12 @@ VARIABLES = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "DO_NOT_
 VARIABLES |= {"RAY_USAGE_STATS_ENABLED": "0", "DAFT_PROGRESS_BAR": "0"}
 
 
-def measure(engine, setup, repeats):
-    used, seconds = [0], []
+def measure(engine, setup, repeats, memory):
+    used, host, seconds = [0], [0], []
 
     def look():
+        if memory:
+            host.append(python_mib())
         if setup.device == "cuda":
             import pynvml
 
@@ -44,21 +46,23 @@ def measure(engine, setup, repeats):
                 start = time.perf_counter()
                 total = job()
                 seconds.append(time.perf_counter() - start)
-    return {"cold": seconds[0], "warm": statistics.median(seconds[1:]), "total": total, "gpu": used}
+    times = {"cold": seconds[0], "warm": statistics.median(seconds[1:])}
+    return times | {"total": total, "gpu": max(used), "host": max(host)}
 
 
-def in_own_process(engine, setup, repeats):
+def in_own_process(engine, setup, repeats, memory):
+    """None if the engine fails, so that the others still run."""
     report = Path(setup.folder).with_name("report.json")
     program = (
-        "import json, sys, models; engine, setup, repeats, report = json.loads(sys.argv[1]); "
-        "json.dump(models.measure(engine, models.Setup(*setup), repeats), open(report, 'w'))"
+        "import json, sys, models; engine, setup, report, *options = json.loads(sys.argv[1]); "
+        "json.dump(models.measure(engine, models.Setup(*setup), *options), open(report, 'w'))"
     )
     isolated = [name for _, name in socket.if_nameindex()] == ["lo"]
-    request = json.dumps([engine, setup, repeats, str(report)])
+    request = json.dumps([engine, setup, str(report), repeats, memory])
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     command = [*([] if isolated else ALONE), sys.executable, "-c", program, request]
-    subprocess.run(command, env=os.environ | VARIABLES | {"PYTHONPATH": path}, check=True)
-    return json.loads(report.read_text())
+    done = subprocess.run(command, env=os.environ | VARIABLES | {"PYTHONPATH": path})
+    return None if done.returncode else json.loads(report.read_text())
 
 
 def main():
@@ -68,21 +72,28 @@ def main():
     parser.add_argument("--rows", type=int, help="by default 32,768 images or 1,048,576 texts")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--repeats", type=int, default=2, help="warm runs after the cold one")
+    parser.add_argument("--memory", action="store_true", help="show host memory, and no speed")
     options, cores = parser.parse_args(), len(os.sched_getaffinity(0))
     batch, rows = (2048, 1 << 20) if options.work == "text" else (128, 1 << 15)
-    rows, totals = (options.rows or rows) // (4 * cores) * 4 * cores, {}
+    rows, totals, failed = (options.rows or rows) // (4 * cores) * 4 * cores, {}, []
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "rows")).mkdir()
         model_work.write_rows(options.work, folder, rows, 4 * cores)
         setup = Setup(options.work, str(folder), rows, batch, cores, options.device)
         for engine in options.engines:
-            seen = in_own_process(engine, setup, options.repeats)
+            if not (seen := in_own_process(engine, setup, options.repeats, options.memory)):
+                failed.append(engine)
+                continue
             speeds = f"cold {rows / seen['cold']:8,.0f}   warm {rows / seen['warm']:8,.0f} rows/s"
-            print(f"{engine:18} {speeds}   GPU {max(seen['gpu']) / 2**30:.1f} GiB", flush=True)
+            # Reading each process's memory slows the job.
+            figures = f"host {seen['host']:,} MiB" if options.memory else speeds
+            print(f"{engine:18} {figures}   GPU {seen['gpu'] / 2**30:.1f} GiB", flush=True)
             if seen["total"] is not None:
                 totals[engine] = seen["total"]
     if not all(math.isclose(each, min(totals.values()), rel_tol=1e-3) for each in totals.values()):
         raise SystemExit(f"The results differ: {totals}")
+    if failed:
+        raise SystemExit(f"These engines failed, as printed above: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
