@@ -38,7 +38,7 @@ def test_the_audit_and_the_metrics_tell_a_busy_stage_from_an_idle_one(tmp_path):
             return re.findall(rf"(?m)^spark_gpu_bind_{name}{{(.*)}} (.*)", text)
 
         each_task(spark, lambda: keep_gpu_busy(8), 2)  # far longer than the workers' imports
-        each_task(spark, lambda: hold_gpu_memory(4 << 30) and time.sleep(5), 1)
+        each_task(spark, lambda: hold_gpu_memory(4 << 30) and time.sleep(4), 1)
         report = sgb.audit(spark)
         assert "4616 MiB  GPU" in str(report)  # the audit has not ended the large idle worker
         busy, _, idle = sorted(report.executors[0].stages, key=lambda used: used.stage)
@@ -87,6 +87,8 @@ def test_time_held_counts_overlapping_tasks_once_whatever_the_period(tasks, peri
         ("look idle record look look", 1.5),
         ("look idle look record look", 2),  # the front writes the record after the worker has ended
         ("look record look idle look", 2),  # the task ends between the two halves of one look
+        ("look record-of-another look look", 3),  # one task can run two workers
+        ("idle record record-of-another look look", 0.75),
     ],
 )
 def test_a_look_just_as_a_task_ends_neither_loses_nor_adds_time(
@@ -107,8 +109,10 @@ def test_a_look_just_as_a_task_ends_neither_loses_nor_adds_time(
             totals.add(now, holds.look(now), {})
         elif step == "idle":
             pool.move(worker, IDLE)
-        else:
+        elif step == "record":
             timeline.append(folder, timeline.TaskRecord(3, 0, 7, 1, ["a"], start, start + seconds))
+        else:
+            timeline.append(folder, timeline.TaskRecord(3, 0, 7, 2, ["a"], start, start + 0.5))
     assert totals.held_seconds["a"] == pytest.approx(seconds)
 
 
