@@ -59,11 +59,11 @@ class Bench(contextlib.ExitStack):
         for key in settings:
             self.spark.conf.unset(key)
 
-    def time(self, name, action, slow=False):
+    def time(self, name, action, repeats=None):
         if self.options.skip and re.search(self.options.skip, name):
             return None
         seconds = []
-        for _ in range(1 + (self.options.slow_repeats if slow else self.options.repeats)):
+        for _ in range(1 + (self.options.repeats if repeats is None else repeats)):
             start = time.perf_counter()
             self.answers[name] = action()
             seconds.append(time.perf_counter() - start)

@@ -98,14 +98,14 @@ def fit(bench, source):
             values = {"direct_read": mapped, "callbacks": [RoundsTimer()], "n_estimators": trees}
             return estimator(bench, **values).fit(frame)
 
-    bench.time(ours, lambda: fitted(mapped=True))
+    bench.time(ours, lambda: fitted(mapped=True), bench.options.fit_repeats)
     if source == "joined":
-        bench.time(arrow, lambda: fitted(mapped=False), slow=True)
+        bench.time(arrow, lambda: fitted(mapped=False), bench.options.slow_repeats)
     peer = SparkXGBRegressor(
         device=bench.options.device, n_estimators=trees, max_depth=DEPTH, verbose=False
     )
     with bench.arrow_batches(100_000):
-        bench.time(theirs, lambda: peer.fit(packed(frame)), slow=True)
+        bench.time(theirs, lambda: peer.fit(packed(frame)), bench.options.slow_repeats)
 
     sample = frame.limit(20_000).toPandas().to_numpy()
     errors = {
@@ -188,10 +188,11 @@ def tuning(bench):
         tuner = CrossValidator(evaluator=RegressionEvaluator(), numFolds=3, seed=1)
         return min(tuner.setEstimator(tuned).setEstimatorParamMaps(grid).fit(rows).avgMetrics)
 
-    bench.time(ours, lambda: best_error(estimator(bench, n_estimators=trees), frame), slow=True)
+    tuned = estimator(bench, n_estimators=trees)
+    bench.time(ours, lambda: best_error(tuned, frame), bench.options.fit_repeats)
     peer = SparkXGBRegressor(device=bench.options.device, n_estimators=trees, verbose=False)
     with bench.arrow_batches(100_000):
-        bench.time(theirs, lambda: best_error(peer, packed(frame)), slow=True)
+        bench.time(theirs, lambda: best_error(peer, packed(frame)), bench.options.slow_repeats)
     bench.agree({name: bench.answers.get(name) for name in (ours, theirs)}, 0.05)
     bench.compare(ours, theirs)
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,8 +16,9 @@ NETWORKS = {"resnet50": "resnet50", "vit-l": "vit_large_patch16_224", "tiny": No
 def write_rows(work, folder, rows, files):
     made = map(_text, range(rows // files)) if work == "text" else _jpegs(rows // files)
     table, group = pa.table({"x": list(made)}), 4096 if work == "text" else 256
-    for n in range(files):
-        pq.write_table(table, folder / f"{n}.parquet", group, use_dictionary=False)
+    pq.write_table(table, folder / "0.parquet", group, use_dictionary=False)
+    for n in range(1, files):
+        shutil.copy(folder / "0.parquet", folder / f"{n}.parquet")
 
 
 def prepare(work, values):

@@ -26,6 +26,8 @@ ALONE = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c"]
 ALONE += ['ip link set lo up && hostname localhost && exec "$@"', "sh"]
 VARIABLES = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "DO_NOT_TRACK": "1"}
 VARIABLES |= {"RAY_USAGE_STATS_ENABLED": "0", "DAFT_PROGRESS_BAR": "0"}
+# These need no time to get up to speed, and the last would take minutes. All files are alike.
+SHARE_OF_FILES = {"preparing": 1 / 2, "model": 1 / 2, "predict_batch_udf": 1 / 16}
 
 
 def measure(engine, setup, repeats, memory):
@@ -50,18 +52,28 @@ def measure(engine, setup, repeats, memory):
     return times | {"total": total, "gpu": max(used), "host": max(host)}
 
 
-def in_own_process(engine, setup, repeats, memory):
-    """None if the engine fails, so that the others still run."""
+def on_share_of_files(setup, share):
+    files = sorted(Path(setup.folder).iterdir())
+    kept = files[: math.ceil(len(files) * share)]
+    folder = tempfile.mkdtemp(dir=Path(setup.folder).parent)
+    for file in kept:
+        Path(folder, file.name).hardlink_to(file)
+    return setup._replace(folder=folder, rows=setup.rows // len(files) * len(kept))
+
+
+def in_own_process(engine, setup, options):
+    """None if the engine fails or takes too long, so that the others still run."""
     report = Path(setup.folder).with_name("report.json")
     program = (
         "import json, sys, models; engine, setup, report, *options = json.loads(sys.argv[1]); "
         "json.dump(models.measure(engine, models.Setup(*setup), *options), open(report, 'w'))"
     )
     isolated = [name for _, name in socket.if_nameindex()] == ["lo"]
-    request = json.dumps([engine, setup, str(report), repeats, memory])
+    request = json.dumps([engine, setup, str(report), options.repeats, options.memory])
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     command = [*([] if isolated else ALONE), sys.executable, "-c", program, request]
-    done = subprocess.run(command, env=os.environ | VARIABLES | {"PYTHONPATH": path})
+    limited = ["timeout", "--verbose", "--signal=KILL", str(options.seconds), *command]
+    done = subprocess.run(limited, env=os.environ | VARIABLES | {"PYTHONPATH": path})
     return None if done.returncode else json.loads(report.read_text())
 
 
@@ -73,23 +85,26 @@ def main():
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--repeats", type=int, default=2, help="warm runs after the cold one")
     parser.add_argument("--memory", action="store_true", help="show host memory, and no speed")
+    parser.add_argument("--seconds", type=int, default=1800, help="the most for one engine")
     options, cores = parser.parse_args(), len(os.sched_getaffinity(0))
     batch, rows = (2048, 1 << 20) if options.work == "text" else (128, 1 << 15)
     rows, totals, failed = (options.rows or rows) // (4 * cores) * 4 * cores, {}, []
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "rows")).mkdir()
         model_work.write_rows(options.work, folder, rows, 4 * cores)
-        setup = Setup(options.work, str(folder), rows, batch, cores, options.device)
+        whole = Setup(options.work, str(folder), rows, batch, cores, options.device)
         for engine in options.engines:
-            if not (seen := in_own_process(engine, setup, options.repeats, options.memory)):
+            setup = on_share_of_files(whole, SHARE_OF_FILES.get(engine, 1))
+            if not (seen := in_own_process(engine, setup, options)):
                 failed.append(engine)
                 continue
+            rows = setup.rows
             speeds = f"cold {rows / seen['cold']:8,.0f}   warm {rows / seen['warm']:8,.0f} rows/s"
             # Reading each process's memory slows the job.
             figures = f"host {seen['host']:,} MiB" if options.memory else speeds
             print(f"{engine:18} {figures}   GPU {seen['gpu'] / 2**30:.1f} GiB", flush=True)
             if seen["total"] is not None:
-                totals[engine] = seen["total"]
+                totals[engine] = seen["total"] / rows
     if not all(math.isclose(each, min(totals.values()), rel_tol=1e-3) for each in totals.values()):
         raise SystemExit(f"The results differ: {totals}")
     if failed:

@@ -33,6 +33,7 @@ def main():
     parser.add_argument("--trees", type=int, default=500)
     parser.add_argument("--slots", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=3, help="warm runs, after one cold run")
+    parser.add_argument("--fit-repeats", type=int, default=1, help="the same, for our fits")
     parser.add_argument(
         "--slow-repeats", type=int, default=1, help="the same, for fits of a minute"
     )
