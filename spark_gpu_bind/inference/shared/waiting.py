@@ -33,6 +33,18 @@ class _Waiting:
     answer: Future[Outcome]
     uploading: Arguments | None = None
 
+    @property
+    def room(self) -> tuple[int, int]:
+        """The rows and bytes that one call could take beside this batch."""
+        rows, size = self.model.scorer.batch_limits
+        rows = min(rows, self.model.loaded.most_rows)
+        return rows - self.batch.rows, size - self.batch.array_bytes
+
+    @property
+    def is_small(self) -> bool:
+        rows, size = self.room
+        return self.batch.rows <= rows and self.batch.array_bytes <= size
+
 
 class WaitingBatches:
     def __init__(self) -> None:
@@ -68,7 +80,9 @@ class WaitingBatches:
         """Only one batch, so that the line takes no more of the GPU's memory as it grows."""
         with self._lock:
             following = self._line[0] if self._line else None
-        if following and following.uploading is None:
+        # A small one may yet be joined with others, and would then be copied twice.
+        if following and following.uploading is None and not following.is_small:
+            following.may_merge = False
             with contextlib.suppress(Exception):  # its own call copies again, and meets the error
                 following.uploading = following.batch.uploading(following.model.target)
 
@@ -77,9 +91,7 @@ class WaitingBatches:
             if not self._line:
                 return []
             first, *others = self._line
-            rows, size = first.model.scorer.batch_limits
-            rows = min(rows, first.model.loaded.most_rows) - first.batch.rows
-            size -= first.batch.array_bytes
+            rows, size = first.room
             taken, self._line = [first], []
             for other in others:
                 alike = other.model is first.model and other.batch.layout == first.batch.layout
@@ -101,6 +113,8 @@ def _score(model: ServedModel, batches: list[Arguments]) -> list[Outcome]:
         fault = outcome._replace(error=failures.portable(outcome.error, "The shared model"))
         del outcome  # now, and not at the next collection: it holds the failed call's tensors
         return [fault] if len(batches) == 1 else [None] * len(batches)
+    if len(batches) == 1:
+        return [outcome.results[0]]
     results, outcomes = outcome.results[0], []
     for batch in batches:
         outcomes.append(pa.concat_arrays([results[: batch.rows]]))  # a copy, of only these rows
