@@ -1,7 +1,7 @@
 """Values pass between a task, its preparers and a shared model in memory files without names.
 
-Such a file counts against the container's memory and not against /dev/shm. It is written once, only
-those that were handed its descriptor can read it, and it goes when they do.
+Such a file counts against the container's memory and not against /dev/shm. Only those that were
+handed its descriptor can read it, and it goes when they do.
 """
 
 import itertools
@@ -12,33 +12,54 @@ import select
 import socket
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+import pyarrow as pa
 from pyspark import cloudpickle
 
 MOST_PARCELS = 128  # in one message; Linux passes up to 253 descriptors
 _ALIGNMENT = 64
+_NAME = "spark-gpu-bind-parcel"
 
 
 class Parcel:
-    """One pickled value. Its arrays are copied once on the way in, and not on the way out."""
+    """One pickled value, or one table. Arrays are copied on the way in, and not on the way out.
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
+    Filling one again saves the cost of new pages, but changes what was opened from it.
+    """
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = os.memfd_create(_NAME) if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self.descriptor)
 
     @classmethod
     def of(cls, value: object) -> "Parcel":
+        return cls().filled(value)
+
+    def filled(self, value: object) -> "Parcel":
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
         chunks = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
-        parcel = cls(os.memfd_create("spark-gpu-bind-parcel"))
-        with open(parcel.descriptor, "wb", closefd=False) as file:
+        with self._from_start() as file:
             for chunk in [np.array([len(chunks), *map(len, chunks)], np.int64).data, *chunks]:
                 file.write(chunk)
                 file.write(bytes(-chunk.nbytes % _ALIGNMENT))
-        return parcel
+        return self
+
+    def filled_with_table(self, table: pa.Table) -> "Parcel":
+        """Pickled, a slice would carry the whole of its table."""
+        with self._from_start() as file, pa.ipc.new_stream(file, table.schema) as stream:
+            stream.write_table(table)
+        return self
+
+    def _from_start(self) -> BinaryIO:
+        os.lseek(self.descriptor, 0, os.SEEK_SET)
+        return open(self.descriptor, "wb", closefd=False)
+
+    def open_table(self) -> pa.Table:
+        memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        return pa.ipc.open_stream(pa.py_buffer(memory)).read_all()
 
     def open(self) -> Any:
         """A fresh value at each call: what is written to its arrays stays with them."""

@@ -1,9 +1,11 @@
 """A task's side of `prepare`: each batch is cut in pieces, for a preparer on each core."""
 
+import collections
 import functools
 import os
 import socket
 import threading
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +19,7 @@ from spark_gpu_bind.helpers import Helper, HelperError
 from spark_gpu_bind.inference import failures, preparer
 from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.parcels import MOST_PARCELS, Link, Parcel, Sealed
-from spark_gpu_bind.inference.preparer import Recipe, Reply, Request
+from spark_gpu_bind.inference.preparer import Recipe, Reply
 from spark_gpu_bind.spark.job_files import JobFiles
 
 MOST_PREPARERS = MOST_PARCELS
@@ -34,6 +36,7 @@ class Preparation:
 class Prepared(NamedTuple):
     parcels: list[Parcel]  # each holds a list of Arguments
     errors: dict[int, str]  # by row; the parcels lack these
+    release: Callable[[], None] = lambda: None  # once nothing will open the parcels again
 
 
 class Preparing:
@@ -45,6 +48,7 @@ class Preparing:
         self._recipe = Recipe(preparation.prepare, columns, report, JobFiles.of_this_worker())
         self._threads = _threads(os.getpid(), self.processes)
         self._pieces = self.processes
+        self._spare: collections.deque[Parcel] = collections.deque()
         self._closed = False
 
     def submit(self, table: pa.Table) -> list[tuple[int, Future[tuple[Reply, Parcel]]]]:
@@ -54,10 +58,12 @@ class Preparing:
         return [(piece.num_rows, self._threads.submit(self._ask, piece)) for piece in pieces]
 
     def collect(self, pieces: list[tuple[int, Future[tuple[Reply, Parcel]]]]) -> Prepared:
-        prepared, layouts, start = Prepared([], {}), set(), 0
+        reusable: list[Parcel] = []
+        prepared, layouts, start = Prepared([], {}, lambda: self._spare.extend(reusable)), set(), 0
         for rows, asked in pieces:
             reply, parcel = asked.result()
             prepared.parcels.append(parcel)
+            reusable += [parcel] * reply.only_arrays
             prepared.errors.update({start + row: error for row, error in reply.errors.items()})
             layouts |= reply.layouts
             start += rows
@@ -67,6 +73,7 @@ class Preparing:
 
     def close(self) -> None:
         self._closed = True
+        self._spare.clear()
 
     def _ask(self, table: pa.Table) -> tuple[Reply, Parcel]:
         if self._closed:
@@ -74,7 +81,11 @@ class Preparing:
         if not getattr(_own, "preparer", None):
             _own.preparer = _Preparer()
         try:
-            return _own.preparer.ask(self._recipe, table)  # type: ignore[no-any-return]
+            result = self._spare.pop()
+        except IndexError:
+            result = Parcel()
+        try:
+            return _own.preparer.ask(self._recipe, table, result), result
         except EOFError:
             cause, _own.preparer = _own.preparer.end(), None
             raise ScoringError(
@@ -97,6 +108,7 @@ class _Preparer:
             )
         self._link = Link(ours, lambda: self._helper.process.poll() is None)
         self._recipe: Recipe | None = None
+        self._rows = Parcel()  # `prepare` gets copies of them
         try:
             self._helper.answer()
         except HelperError as error:
@@ -105,16 +117,14 @@ class _Preparer:
                 "check the host's process and memory limits."
             ) from None
 
-    def ask(self, recipe: Recipe, table: pa.Table) -> tuple[Reply, Parcel]:
-        # Pickled, a slice would carry the whole of its table.
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
-            stream.write_table(table)
-        self._link.send(Request(None if recipe is self._recipe else recipe, sink.getvalue()))
+    def ask(self, recipe: Recipe, table: pa.Table, result: Parcel) -> Reply:
+        parcels = [self._rows.filled_with_table(table), result]
+        self._link.send(None if recipe is self._recipe else recipe, parcels)
         self._recipe = recipe
-        reply, parcels = self._link.receive()
+        reply: Reply | Exception = self._link.receive()[0]
         if isinstance(reply, Exception):
             raise reply
-        return reply, parcels[0]
+        return reply
 
     def end(self) -> str:
         with self._helper:

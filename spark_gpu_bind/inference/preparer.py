@@ -1,11 +1,13 @@
 """A preparer: a process that can see no GPU, and runs `prepare` for the worker that started it."""
 
 import functools
+import os
 import pickle
 import socket
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from spark_gpu_bind import processes
@@ -21,6 +23,7 @@ from spark_gpu_bind.inference.parcels import Link, Parcel, Sealed
 from spark_gpu_bind.spark.job_files import JobFiles
 
 NAME = "python-prepare"  # as top and ps show it
+_NICENESS = 5  # preparers fill every core, and the thread that feeds the GPU must not wait for one
 _unpickled = functools.lru_cache(maxsize=4)(pickle.loads)
 
 
@@ -33,35 +36,33 @@ class Recipe(NamedTuple):
     files: JobFiles
 
 
-class Request(NamedTuple):
-    recipe: Recipe | None
-    table: pa.Buffer  # in Arrow's stream form
-
-
 class Reply(NamedTuple):
-    """Comes with a parcel that holds the good rows, as a list of Arguments."""
+    """A request brings two parcels: a table, and one to fill with its good rows' Arguments."""
 
     errors: dict[int, str]  # by row
     layouts: set[Hashable]
+    only_arrays: bool  # which are always copied out of their parcel
 
 
 def serve(descriptor: int) -> Iterator[None]:
     processes.rename(NAME)
+    os.nice(_NICENESS)
     enforcement.confine(MaskRule(why_empty="prepare runs on the CPU"))
     assignment.publish(Assignment(()))  # for sgb.cached
     link = Link(socket.socket(fileno=descriptor))
     yield
     while True:
-        request, _ = link.receive()
+        new_recipe, parcels = link.receive()
         try:
-            if request.recipe:
-                (recipe := request.recipe).files.adopt()
-            link.send(*_prepare(recipe, pa.ipc.open_stream(request.table).read_all()))
+            if new_recipe:
+                (recipe := new_recipe).files.adopt()
+            link.send(_prepare(recipe, parcels[0].open_table(), parcels[1]))
         except Exception as error:
             link.send(failures.portable(error, "prepare"))
+        del parcels
 
 
-def _prepare(recipe: Recipe, table: pa.Table) -> tuple[Reply, list[Parcel]]:
+def _prepare(recipe: Recipe, table: pa.Table, result: Parcel) -> Reply:
     attempt = functools.partial(_attempt, _unpickled(recipe.prepare.pickled), recipe.columns)
     whole, parts, errors = attempt(table), [], {}
     if isinstance(whole, Fault) and not recipe.report_errors:
@@ -71,7 +72,9 @@ def _prepare(recipe: Recipe, table: pa.Table) -> tuple[Reply, list[Parcel]]:
             errors[start] = outcome.message
         else:
             parts.append(outcome)
-    return Reply(errors, {part.layout for part in parts}), [Parcel.of(parts)]
+    result.filled(parts)
+    only_arrays = all(isinstance(value, np.ndarray) for part in parts for value in part.values)
+    return Reply(errors, {part.layout for part in parts}, only_arrays)
 
 
 def _attempt(

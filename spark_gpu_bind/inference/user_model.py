@@ -91,8 +91,10 @@ class UserModel:
             pieces = preparing.submit(table)
 
             def gather() -> _Gathered:
-                parcels, errors = preparing.collect(pieces)
-                return unpacked(parcels, target), errors
+                parcels, errors, release = preparing.collect(pieces)
+                batches = unpacked(parcels, target)
+                release()
+                return batches, errors
 
             return gatherer.submit(gather)
 

@@ -125,6 +125,34 @@ def test_a_crash_is_named_and_the_next_task_gets_a_new_process():
     assert scored(parse, lambda n: n, ["5"] * 100) == [5] * 100
 
 
+@pytest.mark.parametrize("prepare", [lambda n: n[:, None], lambda n: list(n[:, None])])
+@pytest.mark.parametrize("batch_size", [3, 10])
+def test_rows_that_a_model_keeps_are_not_overwritten_by_later_batches(prepare, batch_size):
+    def model(rows):
+        kept.extend(rows)
+        return [int(row[0]) for row in rows]
+
+    kept = []
+    assert scored(prepare, model, range(300), batch_size) == list(range(300))
+    assert [row[0] for row in kept] == list(range(300))
+
+
+@pytest.mark.parametrize("row", [lambda n: n, lambda n: [n, n], lambda n: b"%03d" % n])
+def test_rows_that_prepare_keeps_are_not_overwritten_by_later_batches(row):
+    kept = []
+
+    def prepare(rows):
+        kept.append((rows, np.array(rows)))
+        return np.full(len(rows), sum(not np.array_equal(*pair) for pair in kept))
+
+    assert scored(prepare, lambda changed: changed, [*map(row, range(300))], 10) == [0] * 300
+
+
+def test_preparers_give_way_to_the_model():
+    niceness = scored(lambda rows: np.full(len(rows), os.nice(0)), lambda n: n, [1])
+    assert niceness == [min(os.nice(0) + 5, 19)]
+
+
 def test_no_memory_file_outlives_its_batch():
     def open_files():
         gc.collect()
@@ -142,6 +170,16 @@ def test_a_parcel_opens_afresh_each_time(chunks):
     for array in parcel.open():
         array += 1
     assert [array.tobytes() for array in parcel.open()] == chunks
+
+
+@given(st.lists(st.lists(st.binary(max_size=200), max_size=5), max_size=4))
+def test_a_parcel_that_is_filled_again_holds_only_its_last_value(fillings):
+    parcel = Parcel()
+    for chunks in fillings:
+        parcel.filled([np.frombuffer(chunk, np.uint8) for chunk in chunks])
+        assert [array.tobytes() for array in parcel.open()] == chunks
+        table = pa.table({"x": pa.array(chunks, pa.binary())})
+        assert parcel.filled_with_table(table).open_table() == table
 
 
 @pytest.mark.parametrize(

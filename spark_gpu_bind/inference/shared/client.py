@@ -63,8 +63,9 @@ def _steps(scorer: UserModel, device: Device) -> Steps[LoadedModel, Batch[Callab
         return lambda: Prepared([parcel], {})
 
     def call(model: Model, collect: Callable[[], Prepared]) -> Scored | Fault:
-        parcels, errors = collect()
+        parcels, errors, release = collect()
         outcome: Scored | Fault = model(parcels)
+        release()
         return outcome if isinstance(outcome, Fault) else Scored(outcome.results, errors)
 
     steps = scorer.recovering(device, stage, call, preparing)
