@@ -55,9 +55,11 @@ def column_function(
         if native:
             yield from stream(lanes.with_rows(given))
             return
+        from spark_gpu_bind.inference.pandas_results import to_pandas  # pandas is slow to import
+
         rows = lanes.with_rows([*map(pandas_bridge.from_pandas, each)] for each in given)
         for result in stream([*map(pandas_bridge.as_pandas_would, each)] for each in rows):
-            yield pandas_bridge.to_pandas(result)
+            yield to_pandas(result)
 
     aliases: Any = typing  # Spark 3.5 recognises only the typing module's
     taken = pa.Array if native else pd.Series

@@ -39,11 +39,6 @@ def as_pandas_would(column: pa.Array) -> pa.Array:
     return column
 
 
-def to_pandas(array: pa.Array) -> Any:
-    columns = pa.RecordBatch.from_struct_array(array) if pa.types.is_struct(array.type) else array
-    return columns.to_pandas(integer_object_nulls=True)
-
-
 def without_vectors(kind: T.DataType) -> T.DataType:
     """A pandas UDF cannot return a vector, so it returns the struct that Spark stores one as."""
     if is_vector(kind):
