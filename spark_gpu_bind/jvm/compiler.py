@@ -8,7 +8,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -18,12 +18,13 @@ from spark_gpu_bind.spark.jars import installed_jars
 Compile = Callable[[list[Path], Path], None]  # the sources, and a folder for their classes
 
 
-def build_jar(name: str, compile: Compile) -> Path:
-    """Compile the sources in this package's folder `name`. The jar lasts until Python exits."""
+def build_jar(names: Sequence[str], compile: Compile) -> Path:
+    """Compile the sources in these folders of this package. The jar lasts until Python exits."""
     folder = Path(tempfile.mkdtemp(prefix="spark-gpu-bind-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for source in (resources.files(__package__) / name).iterdir():  # which may be in an archive
-        (folder / source.name).write_bytes(source.read_bytes())
+    for name in names:
+        for source in (resources.files(__package__) / name).iterdir():  # which may be in an archive
+            (folder / source.name).write_bytes(source.read_bytes())
     compile(sorted(folder.glob("*.java")), folder / "classes")
     archive = Path(shutil.make_archive(str(folder / "all"), "zip", folder / "classes"))
     return archive.rename(folder / f"{folder.name}.jar")

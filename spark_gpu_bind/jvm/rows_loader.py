@@ -12,6 +12,7 @@ from spark_gpu_bind import logs
 from spark_gpu_bind.jvm import compiler, scheduling
 from spark_gpu_bind.spark import jars
 from spark_gpu_bind.spark.driver_internals import is_connect
+from spark_gpu_bind.spark.version import spark_version
 
 CATALOG = "spark_gpu_bind"
 _SETTING = f"spark.sql.catalog.{CATALOG}"
@@ -59,5 +60,6 @@ def _try_to_load(spark: SparkSession) -> str | None:
 
 def _jar(compile: compiler.Compile) -> Path:
     if not _built:
-        _built.append(compiler.build_jar("rows", compile))
+        newer = ["rows_spark4"] if spark_version() >= (4, 0) else []
+        _built.append(compiler.build_jar(["rows", *newer], compile))
     return _built[0]

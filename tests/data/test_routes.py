@@ -15,6 +15,7 @@ import pytest
 from generated import PLANS, assert_routes_agree, delivered, random_table, route_of
 from harness import eventually, setting_of
 from pyspark import TaskContext
+from pyspark.ml.linalg import DenseVector, VectorUDT
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -195,6 +196,43 @@ def test_udfs_below_and_above_a_scorer_keep_the_sessions_batches(spark):
     scored = below.withColumn("y", scorer()(F.concat("x", F.array("below"))))
     above = scored.select("y", batch_rows(F.concat("x", F.array("y"))))
     assert set(map(tuple, above.collect())) == {(300, 300)}
+
+
+@pytest.mark.versions
+def test_arrays_come_back_whole_at_every_width_and_with_nulls_anywhere(spark):
+    kinds = ["tinyint", "smallint", "int", "bigint", "float", "double", "decimal(19,0)"]
+
+    def numbers(seed):
+        chance = random.Random(seed)
+        nulls, length = chance.choice([0, 0, 0, 0.02, 1]), chance.choice([0, 1, 7, 8, 9, 65, 384])
+        values = [
+            None if chance.random() < nulls else chance.randint(-99, 99) for _ in range(length)
+        ]
+        return None if chance.random() < 0.1 else values
+
+    def record(seed):
+        arrays = [numbers(seed + n) for n in range(len(kinds))]
+        return (None if seed % 11 == 0 else (str(seed), *arrays, [arrays[0]]), arrays[1])
+
+    fields = ", ".join(f"a{n}: array<{kind}>" for n, kind in enumerate(kinds))
+    for returns, make in [
+        ("array<float>", numbers),
+        (f"many struct<text: string, {fields}, nested: array<array<int>>>, b array<int>", record),
+        (VectorUDT(), lambda seed: None if seed % 7 == 0 else DenseVector(range(seed % 40))),
+    ]:
+        score = scorer(lambda ids, make=make: [*map(make, ids.tolist())], returns, batch_size=97)
+        scored = spark.range(0, 400, 1, 1).select(score("id"))
+        assert route_of(scored) == "mapped"
+        assert [row[0] for row in scored.collect()] == [*map(make, range(400))]
+
+
+@pytest.mark.versions
+def test_nan_and_null_stay_apart_in_results(spark):
+    values = [1.0, float("nan"), None]
+    returns = "one double, floats array<float>, doubles array<double>"
+    score = scorer(lambda _: (values, [values] * 3, [values] * 3), returns)
+    rows = spark.range(0, 3, 1, 1).select(score("id").alias("y")).select("y.*").collect()
+    assert repr([*map(tuple, rows)]) == repr([(value, values, values) for value in values])
 
 
 def test_large_rows_after_small_ones_keep_the_limit_on_a_batch(spark):

@@ -30,8 +30,16 @@ public final class Planner extends Rule {
       session.extraOptimizations_$eq(Plans.seq(rules));
       List strategies = Plans.list(session.extraStrategies());
       strategies.add(new PackStrategy());
-      if (PromptScorerExec.isPossible()) strategies.add(new PromptScorerExec.Strategy());
+      if (Plans.SPARK_4) strategies.add(promptScoring());
       session.extraStrategies_$eq(Plans.seq(strategies));
+    }
+  }
+
+  private static Object promptScoring() {
+    try {
+      return Class.forName("spark_gpu_bind.PromptScorerExec$Strategy").newInstance();
+    } catch (ReflectiveOperationException error) {
+      throw new IllegalStateException(error);
     }
   }
 

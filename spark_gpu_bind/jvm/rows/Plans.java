@@ -12,6 +12,9 @@ import scala.collection.immutable.Nil$;
 
 /** Catalyst from Java, written so that one source compiles for Scala 2.12 and 2.13. */
 final class Plans {
+  /** Only then does the jar hold rows_spark4/. */
+  static final boolean SPARK_4 = !org.apache.spark.package$.MODULE$.SPARK_VERSION().startsWith("3.");
+
   static List list(Object sequence) {
     List items = new ArrayList();
     scala.collection.Iterator each = ((scala.collection.Iterable) sequence).iterator();

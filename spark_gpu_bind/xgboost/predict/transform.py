@@ -75,7 +75,7 @@ def transform(
 
     added = outputs.added_columns(description, values, result, table)
     _require_new_names([name for name, _ in added], table)
-    scored = dataset.withColumn(scratch, predict(*inputs))
+    scored = dataset.select("*", predict(*inputs).alias(scratch))
     return scored.select("*", *(value.alias(name) for name, value in added)).drop(scratch)
 
 
