@@ -92,19 +92,19 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "rows")).mkdir()
         model_work.write_rows(options.work, folder, rows, 4 * cores)
-        whole = Setup(options.work, str(folder), rows, batch, cores, options.device)
+        all_files = Setup(options.work, str(folder), rows, batch, cores, options.device)
         for engine in options.engines:
-            setup = on_share_of_files(whole, SHARE_OF_FILES.get(engine, 1))
+            setup = on_share_of_files(all_files, SHARE_OF_FILES.get(engine, 1))
             if not (seen := in_own_process(engine, setup, options)):
                 failed.append(engine)
                 continue
-            rows = setup.rows
-            speeds = f"cold {rows / seen['cold']:8,.0f}   warm {rows / seen['warm']:8,.0f} rows/s"
+            cold, warm = setup.rows / seen["cold"], setup.rows / seen["warm"]
+            speeds = f"cold {cold:8,.0f}   warm {warm:8,.0f} rows/s"
             # Reading each process's memory slows the job.
             figures = f"host {seen['host']:,} MiB" if options.memory else speeds
             print(f"{engine:18} {figures}   GPU {seen['gpu'] / 2**30:.1f} GiB", flush=True)
             if seen["total"] is not None:
-                totals[engine] = seen["total"] / rows
+                totals[engine] = seen["total"] / setup.rows
     if not all(math.isclose(each, min(totals.values()), rel_tol=1e-3) for each in totals.values()):
         raise SystemExit(f"The results differ: {totals}")
     if failed:

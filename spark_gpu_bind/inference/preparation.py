@@ -63,7 +63,8 @@ class Preparing:
         for rows, asked in pieces:
             reply, parcel = asked.result()
             prepared.parcels.append(parcel)
-            reusable += [parcel] * reply.only_arrays
+            if reply.only_arrays:
+                reusable.append(parcel)
             prepared.errors.update({start + row: error for row, error in reply.errors.items()})
             layouts |= reply.layouts
             start += rows
