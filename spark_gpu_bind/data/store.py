@@ -77,9 +77,10 @@ class RowStore:
         """Blocks in a random order, and rows at random within a window of blocks."""
         order = random.permutation(sorted(self._blocks))
         # By their sizes on arrival, so that the order does not depend on what was spilled.
-        windows = np.cumsum([self._sizes[block] for block in order]) // SHUFFLE_WINDOW_BYTES
+        sizes = [self._sizes[block] for block in order.tolist()]
+        windows = np.cumsum(sizes) // SHUFFLE_WINDOW_BYTES
         for blocks in np.split(order, np.flatnonzero(np.diff(windows)) + 1):
-            for window in regroup_within(map(self._read, blocks), self.rows, sys.maxsize):
+            for window in regroup_within(map(self._read, blocks.tolist()), self.rows, sys.maxsize):
                 yield from window.take(random.permutation(window.num_rows)).to_batches()
 
     def digest(self) -> str:
