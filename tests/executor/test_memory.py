@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -168,6 +169,19 @@ def test_running_out_of_memory_names_the_holders_and_ends_the_idle_ones(cluster)
     assert f"process {stranger.pid} (" in text and "workers) holds 9736 MiB" in text
     assert f"process {idle} (an idle worker) holds 520 MiB" in text and "(this task)" in text
     assert start_time(idle) is None
+
+
+def test_on_a_crowded_card_the_executors_own_holders_are_still_named(cluster):
+    idle = in_sql(cluster.spark, lambda _: touch_gpu() and os.getpid())
+    code = "from spark_gpu_bind.testing.touch import *; hold_gpu_memory(1 << 20); print(); input()"
+    with contextlib.ExitStack() as strangers:
+        for _ in range(10):
+            strangers.enter_context(started(code, cluster.machine)).stdout.readline()
+        with pytest.raises(Exception, match="of 16384 MiB in use") as caught:
+            each_task(cluster.spark, lambda: hold_gpu_memory(1 << 40), 1)
+    (line,) = set(re.findall("MiB in use: .*", str(caught.value)))
+    assert f"process {idle} (an idle worker) holds 520 MiB" in line and "(this task)" in line
+    assert line.count("workers) holds 521 MiB") == 8 and line.endswith("; 2 more hold the rest.")
 
 
 def test_the_two_workers_of_one_task_do_not_end_each_other(spark):

@@ -67,8 +67,11 @@ class Diagnosis:
         if memory is None:
             return f"{opening} cannot be read through NVML."
         found = holdings.holdings(memory, self.room.pool.living())
-        named = [each.in_words(os.getpid()) for each in found[:HOLDERS_NAMED]]
-        if len(found) > HOLDERS_NAMED:
-            named.append(f"{len(found) - HOLDERS_NAMED} smaller ones hold the rest")
+        # Counted apart, so that other programs cannot crowd out the holders that this job controls.
+        own = [each for each in found if each.worker][:HOLDERS_NAMED]
+        others = [each for each in found if not each.worker][:HOLDERS_NAMED]
+        named = [each.in_words(os.getpid()) for each in found if each in own + others]
+        if len(found) > len(named):
+            named.append(f"{len(found) - len(named)} more hold the rest")
         who = "; ".join(named) or "NVML lists no process"
         return f"{opening} has {memory.used >> 20} of {memory.total >> 20} MiB in use: {who}."
