@@ -1,0 +1,73 @@
+"""Iceberg has a reader and column vectors of its own, which apply deletes and schema changes."""
+
+import math
+
+import pytest
+from clusters.downloads import maven_jars
+from generated import assert_routes_agree
+from pyspark.sql import functions as F
+
+import spark_gpu_bind as sgb
+from spark_gpu_bind.spark.version import spark_version
+from spark_gpu_bind.testing import simulated_cluster
+
+RUNTIME = {(3, 5): "3.5_2.12", (4, 0): "4.0_2.13", (4, 1): "4.1_2.13"}.get(spark_version()[:2])
+pytestmark = [
+    pytest.mark.versions,
+    pytest.mark.skipif(not RUNTIME, reason="Iceberg has no runtime for this Spark"),
+]
+NUMBERS = ["part", "widened", "renamed", "added", "few", "nulls", "money", "large", "real", "id"]
+
+
+@pytest.fixture(scope="module")
+def spark(tmp_path_factory):
+    (jar,) = maven_jars(f"org.apache.iceberg:iceberg-spark-runtime-{RUNTIME}:1.12.0")
+    conf = {
+        "spark.driver.extraClassPath": jar,
+        "spark.executor.extraClassPath": jar,
+        "spark.sql.extensions": "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions",
+        "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
+        "spark.sql.catalog.lake.type": "hadoop",
+        "spark.sql.catalog.lake.warehouse": tmp_path_factory.mktemp("lake"),
+    }
+    with simulated_cluster(2, conf=conf) as cluster:
+        yield cluster.spark
+
+
+@pytest.mark.parametrize("version", [2, 3], ids=["position deletes", "deletion vectors"])
+def test_models_and_ranks_get_a_changed_tables_rows(spark, version):
+    name = f"lake.rows{version}"
+
+    def rows(start, *later):
+        return spark.range(start, start + 600, 1, 1).selectExpr(
+            "id", "int(id % 2) part", "int(id * 3) widened", "float(id / 8) renamed", "id % 3 few",
+            "nullif(id % 4, 1) nulls", "decimal(id) money", "shiftleft(id, 40) large", "id / 7 real", *later,
+        )  # fmt: skip
+
+    writer = rows(0).withColumnRenamed("renamed", "old").writeTo(name).partitionedBy("part")
+    for setting, value in {
+        "format-version": str(version),
+        "write.delete.mode": "merge-on-read",
+        "read.parquet.vectorization.batch-size": "110",
+    }.items():
+        writer = writer.tableProperty(setting, value)
+    writer.create()
+    for change in (
+        "alter widened type long",
+        "rename column old to renamed",
+        "add column added int",
+    ):
+        spark.sql(f"alter table {name} {change}")
+    rows(600, "int(-id) added").writeTo(name).append()
+    spark.sql(f"delete from {name} where id % 5 = 0 or id between 200 and 450")
+    assert spark.table(f"{name}.delete_files").count() > 0
+
+    table = spark.table(name).join(F.broadcast(spark.range(1100)), "id")
+    floats = table.select("id", F.array([F.col(n).cast("float") for n in NUMBERS]).alias("x"))
+    echo = sgb.predict_udf(lambda _: lambda x: x, "array<float>", "numpy", device="cpu")
+    scored = floats.select("id", echo("x"))
+    seen = {id: [None if math.isnan(n) else n for n in x] for id, x in scored.collect()}
+    assert seen == dict(floats.collect())
+    assert sorted(seen) == [n for n in range(1100) if n % 5 and not 200 <= n <= 450]
+    assert "PackColumns" in scored._jdf.queryExecution().executedPlan().toString()
+    assert_routes_agree(floats, ["id", "x"])
