@@ -1,12 +1,17 @@
 """Each engine yields a job that scores every row, and sums the size of each first result."""
 
 import functools
+import math
 import multiprocessing
+import threading
 from typing import NamedTuple
 
 import model_work
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
+
+_loading, _loaded = threading.Lock(), functools.cache(model_work.load_for_host_arrays)
 
 
 class Setup(NamedTuple):
@@ -115,36 +120,44 @@ def ray_data(setup):
         yield job
 
 
-def daft_classes(setup):
-    """A process for each core prepares, and one instance holds the model."""
+def on_daft(processes, setup):
+    """Threads or processes prepare. The model is in this process, so it lasts between jobs."""
     import daft
 
-    text = setup.work == "text"
-    shape, kind = ((model_work.TOKENS,), "int32") if text else ((224, 224, 3), "uint8")
-    floats = daft.DataType.list(daft.DataType.float32())
+    text, kinds = setup.work == "text", daft.DataType
+    shape, kind = ((model_work.TOKENS,), kinds.int32()) if text else ((224, 224, 3), kinds.uint8())
+    daft.set_execution_config(maintain_order=False)
 
-    @daft.cls(max_concurrency=setup.cores, use_process=True)
-    class Prepare:
-        @daft.method.batch(return_dtype=daft.DataType.binary(), batch_size=setup.batch)
-        def __call__(self, values):
-            return [row.tobytes() for row in model_work.prepare(setup.work, values.to_pylist())]
+    @daft.func.batch(
+        return_dtype=kinds.fixed_size_list(kind, math.prod(shape)),
+        batch_size=setup.batch,
+        use_process=processes,
+    )
+    def prepare(values):
+        rows = model_work.prepare(setup.work, values.to_pylist())
+        return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows[0].size)
 
-    @daft.cls(gpus=int(setup.device == "cuda"), max_concurrency=1)
-    class Model:
-        def __init__(self):
-            self.model = model_work.load_for_host_arrays(setup.work, setup.device)
-
-        @daft.method.batch(return_dtype=floats, batch_size=setup.batch)
-        def __call__(self, rows):
-            joined = np.frombuffer(bytearray().join(rows.to_pylist()), kind)
-            return list(self.model(joined.reshape(-1, *shape)))
+    @daft.func.batch(
+        return_dtype=kinds.list(kinds.float32()), batch_size=setup.batch, use_process=False
+    )
+    def score(rows):
+        inputs = rows.to_arrow().flatten().to_numpy().reshape(-1, *shape)
+        results = _with_one_model(setup, inputs)
+        ends = np.arange(len(results) + 1) * results.shape[1]
+        return pa.LargeListArray.from_arrays(ends, results.ravel())
 
     def job():
         rows = daft.read_parquet(setup.folder).into_batches(setup.batch)
-        firsts = rows.select(Model()(Prepare()(daft.col("x")))[0].abs().alias("y"))
+        firsts = rows.select(score(prepare(daft.col("x")))[0].abs().alias("y"))
         return firsts.sum("y").to_pydict()["y"][0]
 
     yield job
+
+
+def _with_one_model(setup, inputs):
+    with _loading:  # Daft calls from a thread for each core
+        model = _loaded(setup.work, setup.device)
+    return model(inputs)
 
 
 ENGINES = {
@@ -155,5 +168,6 @@ ENGINES = {
     "fractions": functools.partial(on_spark, "fractions", _ours),
     "predict_batch_udf": functools.partial(on_spark, "whole", _predict_batch_udf),
     "ray": ray_data,
-    "daft": daft_classes,
+    "daft": functools.partial(on_daft, False),
+    "daft_processes": functools.partial(on_daft, True),
 }

@@ -2,8 +2,8 @@
 
 `whole` and `fractions` are predict_udf with prepare and shared=True, where a task holds all of the
 GPU or one core's share of it. `coalesced` is `whole` on one partition. `preparing` and `model` are
-the two limits. Ray listens on every interface, so the engines run in a network namespace that has
-only loopback.
+the two limits. `daft` prepares in threads, and `daft_processes` in processes. Ray listens on every
+interface, so the engines run in a network namespace that has only loopback.
 """
 
 import argparse
