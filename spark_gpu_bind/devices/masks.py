@@ -14,6 +14,7 @@ HIDDEN_MASK = "_SPARK_GPU_BIND_HIDDEN_MASK"
 # The mask of an executor's JVM that was masked at launch. Its addresses are positions in it.
 JVM_MASK = "_SPARK_GPU_BIND_JVM_MASK"
 _UNSET = "unset"
+_BARE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 def inherited_mask(environ: Mapping[str, str] | None = None) -> str | None:
@@ -43,6 +44,11 @@ def hiding_variables() -> dict[str, str]:
 
 def is_id(text: str) -> bool:
     return text.upper().startswith(("GPU-", "MIG-"))
+
+
+def is_bare_uuid(text: str) -> bool:
+    """A UUID as PyTorch prints it. CUDA reads its first digits as a number."""
+    return bool(_BARE_UUID.fullmatch(text))
 
 
 def matching_ids(text: str, inventory: Inventory) -> list[Gpu]:
@@ -81,6 +87,11 @@ def masked_gpus(mask: str | None, inventory: Inventory) -> list[Gpu]:
     find = matching_ids if is_id(entries[0]) else _counted
     found: list[Gpu] = []
     for entry in entries:
+        if is_bare_uuid(entry):
+            raise AddressError(
+                f"{MASK}={mask!r} has a UUID without its prefix, which CUDA reads as another GPU "
+                f"or as none. Write GPU-{entry}, or MIG-{entry} for an instance."
+            )
         matches = find(entry, inventory)
         if len(matches) != 1:
             break  # the driver stops at the first invalid entry

@@ -25,6 +25,15 @@ def test_no_written_mask_escapes_the_rule(value):
     assert shows_nothing or set(words) <= set(RULE.entries)
 
 
+@pytest.mark.parametrize("start", ["1c3e9a34", "fc3e9a34"])
+@pytest.mark.parametrize("prefix", ["GPU-", "MIG-"])
+def test_a_uuid_without_its_prefix_means_its_gpu(start, prefix):
+    bare = f"{start}-21af-4f4e-b6ed-a9b9e9548210"
+    assert MaskRule(["3"], {"0": "3", prefix + bare: "3"}).translate(bare.upper()) == "3"
+    with pytest.raises(AddressError, match="was not assigned"):
+        RULE.translate(bare)
+
+
 # SET stands where a variable is set, and DATA where the same text is only data.
 SCRIPTS = [
     "SET ./train DATA",

@@ -51,6 +51,16 @@ def test_addresses_that_are_refused(mask, addresses, message):
         Resolver(HOST, mask).resolve_all(addresses)
 
 
+@pytest.mark.parametrize("start", ["1c3e9a34", "01ce9a34", "330a9a34", "FC3E9A34"])
+@pytest.mark.parametrize("before", ["", "0, ", f"{CARDS[0].uuid},"])
+def test_a_uuid_without_its_prefix_in_a_mask_is_not_taken_for_another_gpu(start, before):
+    bare = f"{start}-21af-4f4e-b6ed-a9b9e9548210"
+    host = Inventory((*CARDS, Gpu(4, f"GPU-{bare.lower()}", "card")))
+    with pytest.raises(AddressError, match=f"without its prefix.*Write GPU-{bare}"):
+        Resolver(host, before + bare).resolve("0")
+    assert Resolver(host, f"GPU-{bare}").resolve("0").index == 4
+
+
 def test_mig_ids_resolve_one_to_a_process():
     resolver = Resolver(MIG_HOST, None)
     assert resolver.resolve("mig-2f") == resolver.resolve("MIG-GPU-00/2/0") == INSTANCES[1]

@@ -37,7 +37,7 @@ def test_masks_are_parsed_alike_by_the_driver_and_by_us(ask, cards):
     uuid, beyond = cards[0], len(cards)
     shows_one = ["0", " 0", "0 ", "00", "0x", f"0,{beyond}", "0,-1", "0,x", f"0,{uuid}"]
     shows_one += [uuid, "GPU-" + uuid[4:].upper(), uuid[:8], f"{uuid},0"]
-    shows_none = ["", f"{beyond}", "-1", f"{beyond},0", "all", "NoDevFiles", uuid[4:]]
+    shows_none = ["", f"{beyond}", "-1", f"{beyond},0", "all", "NoDevFiles"]
     expected = dict.fromkeys(shows_one, 1) | dict.fromkeys(shows_none, 100)
     expected |= dict.fromkeys(["0,0", f"{uuid},{uuid}"], 101)
     by_driver, by_us = ask(f"""

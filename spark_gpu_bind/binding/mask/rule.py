@@ -4,7 +4,7 @@ import json
 import warnings
 from dataclasses import asdict, dataclass, field
 
-from spark_gpu_bind.devices.masks import MASK, is_id
+from spark_gpu_bind.devices.masks import MASK, is_bare_uuid, is_id
 from spark_gpu_bind.errors import AddressError
 
 
@@ -30,7 +30,7 @@ class MaskRule:
         if value is None or value == self.mask:
             return self.mask
         words = [word for item in value.split(",") if (word := item.strip().removeprefix("+"))]
-        if not words or not (words[0][0].isdigit() or is_id(words[0])):
+        if not words or not (words[0][0].isdigit() or is_id(words[0]) or is_bare_uuid(words[0])):
             return value  # "", "-1" and the like: the code wants no GPU
         if not self.entries:
             warnings.warn(
@@ -40,8 +40,10 @@ class MaskRule:
         return ",".join(dict.fromkeys(self._entry(word, value) for word in words))
 
     def _entry(self, word: str, value: str) -> str:
-        if is_id(word):
-            matches = {e for a, e in self.aliases.items() if a.lower().startswith(word.lower())}
+        if is_id(word) or is_bare_uuid(word):
+            typed = word.lower()
+            starts = (typed,) if is_id(word) else (f"gpu-{typed}", f"mig-{typed}")
+            matches = {e for a, e in self.aliases.items() if a.lower().startswith(starts)}
             if len(matches) == 1:
                 return matches.pop()
         elif (alias := word.lstrip("0") or "0") in self.aliases:
