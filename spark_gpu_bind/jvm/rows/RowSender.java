@@ -43,7 +43,7 @@ public final class RowSender implements Serializable {
     }
     rows++;
     bytes += size;
-    // Spark cuts its batches, and flushes them, by the bytes that it sees: about 16 MiB of rows each.
+    // Spark cuts its batches, and flushes them, by the bytes that it sees: about 6 MiB of rows each.
     int padding = size >= WORTH_PADDING && Plans.SPARK_4 ? size / 32 & ~7 : 0;
     byte[] sent = lane == null ? null : lane.put(data, size, padding);
     if (sent == null && bytes > WORTH_A_LANE && TaskContext.get() != null) {

@@ -27,7 +27,7 @@ import scala.runtime.AbstractFunction0;
  * ArrayResults. Without the limit, the GPU would wait for 10,000 rows: for images, a whole partition.
  */
 public final class PromptScorerExec extends ArrowEvalPythonExec {
-  private static final long BATCH_BYTES = 512 << 10;
+  private static final long BATCH_BYTES = 192 << 10; // just over 10,000 unpadded places
 
   public PromptScorerExec(Seq calls, Seq results, SparkPlan child, int evalType) {
     super(calls, results, child, evalType);
