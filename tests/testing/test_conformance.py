@@ -55,6 +55,12 @@ print(json.dumps([{{m: in_child(lambda: drivers(m)) for m in masks}}, {{m: ours(
     assert by_driver == by_us == expected
 
 
+@pytest.mark.parametrize(("start", "code"), [("0f0b9a34", 0), ("330a9a34", 100), ("fc3e9a34", 100)])
+def test_the_driver_reads_a_uuid_without_its_prefix_as_a_number(ask, start, code):
+    mask = f"{start}-21af-4f4e-b6ed-a9b9e9548210"
+    assert ask("print(cuda.cuInit(0))", CUDA_VISIBLE_DEVICES=mask) == code
+
+
 def test_starting_latches_the_mask_and_a_failed_start_can_be_retried(ask):
     assert ask(
         """
