@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from generated import PLANS, assert_routes_agree, delivered, random_table, route_of
+from generated import PLANS, assert_routes_agree, delivered, plain, random_table, route_of
 from harness import eventually, setting_of
 from pyspark import TaskContext
 from pyspark.ml.linalg import DenseVector, VectorUDT
@@ -84,6 +84,20 @@ def test_both_routes_give_sparks_rows_for_generated_tables_and_plans(spark, seed
     frame = list(PLANS.values())[seed](random_table(spark, seed))
     taken = [f.name for f in frame.schema if a_model_takes(f.dataType)]
     assert_routes_agree(frame, random.Random(seed).sample(["id", *taken], len(taken) + 1))
+
+
+def test_rows_of_one_size_are_read_right_whether_or_not_their_layouts_agree(spark):
+    frame = spark.range(0, 500, 1, 1).selectExpr(
+        "transform(sequence(0, 69), n -> nullif(float(id + n), float(id * 7 % 90))) with_nulls",
+        "array_repeat(id, int(id % 4 + 1)) grows",
+        "struct(array(id, 2), lpad(id, 5, '0')) moves",
+        "array_repeat(id, int(4 - id % 4)) shrinks",
+        "array_repeat(id, 0) empty",
+        "array_repeat(tinyint(id % 100), int(id % 8 + 1)) padded",
+        "array(array(id, 1), array(2, id)) nested",
+        "struct(if(id % 3 = 0, null, id), array(id % 2 = 0), decimal(id) * 1000000000000000) inner",
+    )
+    assert delivered(frame, 1) == [[repr(plain(row)) for row in frame.collect()]]
 
 
 def test_both_routes_give_each_rank_the_same_rows_evenly_and_keep_the_time_zone(spark):
