@@ -45,6 +45,8 @@ class Parcel:
             for chunk in [np.array([len(chunks), *map(len, chunks)], np.int64).data, *chunks]:
                 file.write(chunk)
                 file.write(bytes(-chunk.nbytes % _ALIGNMENT))
+            if buffers:
+                file.truncate()  # or each would keep the memory of the largest that it ever held
         return self
 
     def filled_with_table(self, table: pa.Table) -> "Parcel":

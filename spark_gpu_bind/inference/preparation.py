@@ -19,6 +19,7 @@ from spark_gpu_bind.helpers import Helper, HelperError
 from spark_gpu_bind.inference import failures, preparer
 from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.parcels import MOST_PARCELS, Link, Parcel, Sealed
+from spark_gpu_bind.inference.pieces import Cutter, Uncut
 from spark_gpu_bind.inference.preparer import Recipe, Reply
 from spark_gpu_bind.spark.job_files import JobFiles
 
@@ -39,6 +40,15 @@ class Prepared(NamedTuple):
     release: Callable[[], None] = lambda: None  # once nothing will open the parcels again
 
 
+class _Piece(NamedTuple):
+    start: int  # in its batch
+    reply: Reply
+    parcel: Parcel
+
+
+Asked = list[Future[_Piece | None]]
+
+
 class Preparing:
     """One task's use of its worker's preparers."""
 
@@ -47,27 +57,26 @@ class Preparing:
         self.processes = min(wanted if isinstance(wanted, int) else wanted.here(), MOST_PREPARERS)
         self._recipe = Recipe(preparation.prepare, columns, report, JobFiles.of_this_worker())
         self._threads = _threads(os.getpid(), self.processes)
-        self._pieces = self.processes
+        self._pieces, self._cutter = self.processes, Cutter(self.processes)
         self._spare: collections.deque[Parcel] = collections.deque()
         self._closed = False
 
-    def submit(self, table: pa.Table) -> list[tuple[int, Future[tuple[Reply, Parcel]]]]:
-        """Each piece's rows, and its outcome."""
-        size = max(-(-table.num_rows // self._pieces), _LEAST_PIECE)
-        pieces = failures.cut(table, size)
-        return [(piece.num_rows, self._threads.submit(self._ask, piece)) for piece in pieces]
+    def submit(self, table: pa.Table) -> Asked:
+        least = max(-(-table.num_rows // self._pieces), _LEAST_PIECE)
+        uncut = self._cutter.add(table, least)
+        turns = range(0, table.num_rows, least)  # as many as there can be pieces
+        return [self._threads.submit(self._prepare_piece, uncut) for _ in turns]
 
-    def collect(self, pieces: list[tuple[int, Future[tuple[Reply, Parcel]]]]) -> Prepared:
+    def collect(self, asked: Asked) -> Prepared:
         reusable: list[Parcel] = []
-        prepared, layouts, start = Prepared([], {}, lambda: self._spare.extend(reusable)), set(), 0
-        for rows, asked in pieces:
-            reply, parcel = asked.result()
+        prepared, layouts = Prepared([], {}, lambda: self._spare.extend(reusable)), set()
+        pieces = filter(None, (each.result() for each in asked))
+        for start, reply, parcel in sorted(pieces, key=lambda piece: piece.start):
             prepared.parcels.append(parcel)
             if reply.only_arrays:
                 reusable.append(parcel)
             prepared.errors.update({start + row: error for row, error in reply.errors.items()})
             layouts |= reply.layouts
-            start += rows
         if len(layouts) > 1:
             self._pieces = 1  # each is padded to its own length, so the model would get only pieces
         return prepared
@@ -76,9 +85,13 @@ class Preparing:
         self._closed = True
         self._spare.clear()
 
-    def _ask(self, table: pa.Table) -> tuple[Reply, Parcel]:
+    def _prepare_piece(self, uncut: Uncut) -> _Piece | None:
         if self._closed:
             raise CancelledError
+        start, table = self._cutter.cut(uncut)
+        return _Piece(start, *self._ask(table)) if table.num_rows else None
+
+    def _ask(self, table: pa.Table) -> tuple[Reply, Parcel]:
         if not getattr(_own, "preparer", None):
             _own.preparer = _Preparer()
         try:

@@ -16,6 +16,7 @@ from spark_gpu_bind.driver.preflight import CoreShare
 from spark_gpu_bind.errors import DataError, ScoringError, SettingError
 from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.parcels import Parcel, Sealed
+from spark_gpu_bind.inference.pieces import Cutter
 from spark_gpu_bind.inference.pipeline import score
 from spark_gpu_bind.inference.preparation import Preparation
 from spark_gpu_bind.inference.recovery import BadRows
@@ -102,6 +103,22 @@ def test_a_batch_is_prepared_on_all_cores_and_scored_whole(tmp_path):
     assert len(set(calls[0]) - {os.getpid()}) == 2
 
 
+@given(st.lists(st.integers(1, 300), max_size=6), st.integers(1, 40), st.integers(1, 8))
+def test_a_batchs_turns_take_each_of_its_rows_once(sizes, least, preparers):
+    cutter = Cutter(preparers)
+    for batch in [cutter.add(pa.table({"n": range(size)}), least) for size in sizes]:
+        pieces = [cutter.cut(batch) for _ in range(0, batch.table.num_rows, least)]
+        assert pa.concat_tables(piece for _, piece in pieces) == batch.table
+        assert all(piece["n"][0].as_py() == start for start, piece in pieces if piece)
+
+
+def test_pieces_are_large_while_many_rows_wait_and_small_at_the_end():
+    cutter = Cutter(16)
+    batches = [cutter.add(pa.table({"n": range(128)}), 8) for _ in range(16)]
+    sizes = [[cutter.cut(batch)[1].num_rows for _ in range(16)] for batch in batches]
+    assert sizes[0][0] == 64 and sizes[-1] == [8] * 16
+
+
 def test_batches_that_are_padded_to_their_longest_row_are_soon_prepared_whole():
     def model(padded):
         sizes.append(len(padded))
@@ -180,6 +197,11 @@ def test_a_parcel_that_is_filled_again_holds_only_its_last_value(fillings):
         assert [array.tobytes() for array in parcel.open()] == chunks
         table = pa.table({"x": pa.array(chunks, pa.binary())})
         assert parcel.filled_with_table(table).open_table() == table
+
+
+def test_a_parcel_gives_back_the_memory_of_a_larger_value():
+    parcel = Parcel.of(np.ones(1 << 20)).filled(np.ones(10))
+    assert os.fstat(parcel.descriptor).st_size < 4096
 
 
 @pytest.mark.parametrize(
