@@ -16,11 +16,13 @@ def installed_jars() -> list[Path]:
 def compile_in_driver(spark: SparkSession, sources: list[Path], classes: Path) -> None:
     """Against the very Spark and Scala that the cluster runs."""
     view = jvm(spark)
-    files = view.org.codehaus.commons.compiler.util.StringUtil.parsePath
-    compiler = view.org.codehaus.janino.Compiler()
-    compiler.setClassPath(files(view.System.getProperty("java.class.path")))
+    janino, tools = view.org.codehaus.janino, view.org.codehaus.commons.compiler.util
+    # Given a class path, Janino would search each of the JDK's modules for every name, for 1 s.
+    finder = tools.resource.ResourceFinders.fromClassLoader(view.ClassLoader.getSystemClassLoader())
+    compiler = janino.Compiler()
+    compiler.setIClassLoader(janino.ResourceFinderIClassLoader(finder, None))
     compiler.setDestinationDirectory(view.java.io.File(str(classes)), True)
-    compiler.compile(files(":".join(map(str, sources))))
+    compiler.compile(tools.StringUtil.parsePath(":".join(map(str, sources))))
 
 
 def add_jar(spark: SparkSession, jar: Path) -> None:
