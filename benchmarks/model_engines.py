@@ -3,7 +3,7 @@
 import functools
 import math
 import multiprocessing
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import model_work
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-_loading, _loaded = threading.Lock(), functools.cache(model_work.load_for_host_arrays)
+_model_thread, _loaded = ThreadPoolExecutor(1), functools.cache(model_work.load_for_host_arrays)
 
 
 class Setup(NamedTuple):
@@ -105,7 +105,10 @@ def ray_data(setup):
             return {"y": self.model(np.array(batch["x"]))}
 
     def job():
-        rows = ray.data.read_parquet(setup.folder).map_batches(
+        rows = ray.data.read_parquet(setup.folder)
+        if setup.work == "text":  # so few bytes would be one block, which one core would prepare
+            rows = rows.repartition(4 * setup.cores)
+        rows = rows.map_batches(
             lambda batch: {"x": model_work.prepare(setup.work, batch["x"])}, batch_size=setup.batch
         )
         pool = ray.data.ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=8)
@@ -155,9 +158,8 @@ def on_daft(processes, setup):
 
 
 def _with_one_model(setup, inputs):
-    with _loading:  # Daft calls from a thread for each core
-        model = _loaded(setup.work, setup.device)
-    return model(inputs)
+    """Daft calls from a thread for each core, and hangs on a GPU if they all run the model."""
+    return _model_thread.submit(lambda: _loaded(setup.work, setup.device)(inputs)).result()
 
 
 ENGINES = {
