@@ -40,8 +40,8 @@ def the_model_alone(setup):
     batch = model_work.prepare(setup.work, (values * setup.batch)[: setup.batch])
 
     def job():
-        for _ in range(setup.rows // setup.batch):
-            model(batch)
+        for rows_left in range(setup.rows, 0, -setup.batch):
+            model(batch[:rows_left])
 
     yield job
 
