@@ -37,6 +37,10 @@ class Parcel:
     def of(cls, value: object) -> "Parcel":
         return cls().filled(value)
 
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
     def filled(self, value: object) -> "Parcel":
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)

@@ -35,6 +35,7 @@ class Steps(Generic[Model, Staged]):
     finish: Callable[[], None] = lambda: None  # after the partition's last batch
     ahead: int = 1  # batches that are staged before the oldest result is awaited
     close: Callable[[], None] = lambda: None  # however the task ends
+    has_room: Callable[[], bool] = lambda: False  # for more than `ahead`, while the model loads
 
 
 class Scorer(Protocol[Model, Staged]):
@@ -81,7 +82,9 @@ def flow(
         for table in regroup_within(itertools.chain([first], batches), steps.rows, steps.max_bytes):
             running.append(compute.submit(predict, steps.stage(table)))
             del table
-            if len(running) > steps.ahead:
+            if len(running) > steps.ahead and not loading.done() and steps.has_room():
+                continue
+            while len(running) > steps.ahead:
                 yield running.popleft().result()
         while running:
             result = running.popleft().result()

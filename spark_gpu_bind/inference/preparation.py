@@ -25,6 +25,8 @@ from spark_gpu_bind.spark.job_files import JobFiles
 
 MOST_PREPARERS = MOST_PARCELS
 _LEAST_PIECE = 4  # rows
+_EARLY_BYTES = 192 << 20  # for each preparer: about four default batches of photographs
+_EARLY_PIECES = 256  # each is an open file
 _own = threading.local()  # each of the worker's preparing threads has one preparer
 
 
@@ -60,12 +62,29 @@ class Preparing:
         self._pieces, self._cutter = self.processes, Cutter(self.processes)
         self._spare: collections.deque[Parcel] = collections.deque()
         self._closed = False
+        self._unweighed: collections.deque[tuple[int, Asked]]
+        self._unweighed = collections.deque(maxlen=self.processes + 3)  # all that a task holds
+        self._early_bytes = self._early_pieces = 0
 
     def submit(self, table: pa.Table) -> Asked:
         least = max(-(-table.num_rows // self._pieces), _LEAST_PIECE)
         uncut = self._cutter.add(table, least)
         turns = range(0, table.num_rows, least)  # as many as there can be pieces
-        return [self._threads.submit(self._prepare_piece, uncut) for _ in turns]
+        asked = [self._threads.submit(self._prepare_piece, uncut) for _ in turns]
+        self._unweighed.append((table.nbytes, asked))
+        return asked
+
+    def has_room(self) -> bool:
+        """Whether to take another batch before the model has loaded. Waits until one is needed."""
+        while len(self._unweighed) > self.processes:
+            stored_bytes, asked = self._unweighed.popleft()
+            if any(each.exception() for each in asked):
+                return False  # raised in its turn, which a limit may never reach
+            sizes = [piece.parcel.size for each in asked if (piece := each.result())]
+            self._early_bytes += stored_bytes + sum(sizes)
+            self._early_pieces += len(sizes)
+        fits = self._early_bytes < self.processes * _EARLY_BYTES
+        return fits and self._early_pieces < _EARLY_PIECES
 
     def collect(self, asked: Asked) -> Prepared:
         reusable: list[Parcel] = []

@@ -119,7 +119,8 @@ class UserModel:
         steps = Steps(*self.batch_limits, task.stage, task.predict, task.require_few_errors)
         if preparing is None:
             return steps
-        return replace(steps, ahead=preparing.processes + 1, close=preparing.close)
+        ahead = preparing.processes + 1
+        return replace(steps, ahead=ahead, close=preparing.close, has_room=preparing.has_room)
 
     def score(
         self, target: NumpyFormat, model: Model, batches: list[Arguments], errors: dict[int, str]

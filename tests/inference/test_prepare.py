@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import time
 from collections import UserDict
 
 import numpy as np
@@ -29,13 +30,29 @@ def parse(texts):
     return np.array([int(text) for text in texts])
 
 
-def scored(prepare, model, values, batch_size=None, **policy):
+def task(prepare, load, batches, batch_size=None, **policy):
     """One task's results, with two preparers, on the CPU and without Spark."""
     preparation = Preparation(Sealed(None, cloudpickle.dumps(prepare)), 2)
     arguments = (batch_size, ColumnShapes(None, False), object(), ["text"], BadRows(**policy))
-    scorer = UserModel(lambda _: model, pa.int64(), "numpy", *arguments, preparation)
-    results = score(scorer, False, False, iter([[pa.array(values)]]))
-    return [row for batch in results for row in batch.to_pylist()]
+    scorer = UserModel(load, pa.int64(), "numpy", *arguments, preparation)
+    results = score(scorer, False, False, ([pa.array(batch)] for batch in batches))
+    return (row for batch in results for row in batch.to_pylist())
+
+
+def scored(prepare, model, values, batch_size=None, **policy):
+    return list(task(prepare, lambda _: model, [values], batch_size, **policy))
+
+
+def with_slow_load(prepare, rows, wanted):
+    """A batch for each row. Also gives how many had been read at each of the model's calls."""
+    read, seen = [], []
+
+    def load(_):
+        assert eventually(lambda: len(read) >= wanted)
+        time.sleep(0.2)  # in which a task without a limit would read on
+        return lambda batch: seen.append(len(read)) or batch[:, 0]
+
+    return task(prepare, load, (read.append(n) or [n] for n in range(rows)), 1), seen
 
 
 @settings(max_examples=40)
@@ -117,6 +134,30 @@ def test_pieces_are_large_while_many_rows_wait_and_small_at_the_end():
     batches = [cutter.add(pa.table({"n": range(128)}), 8) for _ in range(16)]
     sizes = [[cutter.cut(batch)[1].num_rows for _ in range(16)] for batch in batches]
     assert sizes[0][0] == 64 and sizes[-1] == [8] * 16
+
+
+@pytest.mark.parametrize(("row_bytes", "fitting"), [(8, 256), (16 << 20, 24)])
+def test_rows_are_prepared_while_the_model_loads_as_far_as_files_and_bytes_allow(
+    row_bytes, fitting
+):
+    def prepare(numbers):
+        return np.repeat(numbers[:, None], row_bytes // 8, 1)
+
+    results, read = with_slow_load(prepare, fitting + 10, fitting)
+    assert list(results) == list(range(fitting + 10))
+    assert fitting <= read[0] <= fitting + 3
+    assert read[fitting - 5] == read[0], "it reads no more until the backlog has gone"
+
+
+def test_a_bad_row_that_was_prepared_early_fails_only_in_its_turn():
+    def prepare(numbers):
+        assert 9 not in numbers
+        return numbers[:, None]
+
+    results, _ = with_slow_load(prepare, 50, 10)
+    assert [next(results) for _ in range(9)] == list(range(9))
+    with pytest.raises(ScoringError, match="text = 9"):
+        next(results)
 
 
 def test_batches_that_are_padded_to_their_longest_row_are_soon_prepared_whole():
