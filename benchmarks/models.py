@@ -107,6 +107,7 @@ def main():
                 totals[engine] = seen["total"] / setup.rows
     if not all(math.isclose(each, min(totals.values()), rel_tol=1e-3) for each in totals.values()):
         raise SystemExit(f"The results differ: {totals}")
+    print(f"Results agree within 0.1%: {', '.join(totals)}")
     if failed:
         raise SystemExit(f"These engines failed, as printed above: {', '.join(failed)}")
 
