@@ -66,6 +66,7 @@ class Helper(Generic[T]):
                 bufsize=0,
                 env={**os.environ, **(environment or {})},
             )
+        processes.set_mark(pid=self.process.pid)  # it is ours, even if a model is at work here
         with (
             contextlib.suppress(BrokenPipeError),  # `answer` reports its death
             open(self._lifeline.write_end, "wb", closefd=False) as requests,

@@ -1,4 +1,4 @@
-"""This package's loggers: quiet, unless the program or SPARK_GPU_BIND_LOG turns them on."""
+"""This package's loggers. Python shows their warnings, and SPARK_GPU_BIND_LOG shows more."""
 
 import fcntl
 import logging
@@ -17,7 +17,6 @@ def logger(module: str) -> logging.Logger:
 
 def _follow_the_setting() -> None:
     package = logging.getLogger("spark_gpu_bind")
-    package.addHandler(logging.NullHandler())
     try:
         level = settings.load().log
     except SettingError:

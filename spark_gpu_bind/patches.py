@@ -37,6 +37,9 @@ REASONS = {
     "pyspark.worker.add_path": "The same, in Spark 3.5.",
     "pyspark.resource.ResourceInformation.__init__": "Spark up to 4.1 drops all resources but one.",
     "pyspark.serializers.SpecialLengths.END_OF_STREAM": "End a worker without failing its task.",
+    # In a worker that scores, before Spark 4.1: spark/pandas_bypass.py.
+    "pyspark.ArrowStreamPandasUDFSerializer.arrow_to_pandas": "pandas rounds integers with nulls.",
+    "pyspark.ArrowStreamPandasUDFSerializer._create_batch": "pandas has no null struct.",
     # In a rank, and in a worker under MEMORY_SHARE: import_watch.py.
     "sys.meta_path": "A library takes a patch or a memory limit only once it is imported.",
     # In a rank: gang/rank/output.py.

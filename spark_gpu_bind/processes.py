@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import resource
 import signal
 import socket
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import ClassVar
 
 PACKAGE_ROOT = str(Path(__file__).resolve().parent.parent)
+LEAST_MARK = 1 << 62
+# A mark is kept as a limit that Linux no longer enforces: RLIMIT_LOCKS, or under gVisor the other.
+_UNUSED_LIMITS = (10, resource.RLIMIT_RSS)
 
 
 def _stat(pid: int) -> list[str]:
@@ -34,6 +38,33 @@ def lineage(pid: int) -> Iterator[int]:
     while pid > 0 and (stat := _stat(pid)):
         yield pid
         pid = int(stat[1])
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def others_in_group() -> list[int]:
+    """The living processes that share this one's group."""
+    group = [str(os.getpgrp())]
+    members = (pid for pid in all_pids() if pid != os.getpid() and _stat(pid)[2:3] == group)
+    return list(filter(start_time, members))
+
+
+def set_mark(mark: int = resource.RLIM_INFINITY, pid: int = 0) -> None:
+    """Give a process, by default this one, a number that its later descendants inherit, or none."""
+    for limit in _UNUSED_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            resource.prlimit(pid, limit, (mark, resource.RLIM_INFINITY))
+            return
+
+
+def mark(pid: int) -> int:
+    """0 if it has none."""
+    with contextlib.suppress(OSError):
+        values = (resource.prlimit(pid, limit)[0] for limit in _UNUSED_LIMITS)
+        return next((value for value in values if LEAST_MARK <= value < 2 * LEAST_MARK - 1), 0)
+    return 0
 
 
 def command_line(pid: int) -> list[str]:

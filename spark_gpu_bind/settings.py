@@ -49,6 +49,7 @@ class Settings:
     chain_daemon: str = ""
     chain_worker: str = ""
     driver_guard: bool = True
+    planner_rules: bool = True
     log: LogLevel = "off"
 
     def resource_among(self, names: Iterable[str]) -> str:

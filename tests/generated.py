@@ -95,7 +95,7 @@ def delivered(frame, workers=2, **options):
 
 
 def route_of(frame):
-    plan = frame._jdf.queryExecution().optimizedPlan().toString()
+    plan = frame._jdf.queryExecution().executedPlan().toString()
     return "mapped" if "mapped_rows" in plan else "Arrow"
 
 

@@ -14,7 +14,7 @@ from spark_gpu_bind.devices.gpu import is_mps_server
 from spark_gpu_bind.devices.inventory import context_holders
 from spark_gpu_bind.devices.masks import JVM_MASK, usable_gpus
 from spark_gpu_bind.errors import GpuBindError
-from spark_gpu_bind.executor import failed_gpus, model_process, timeline
+from spark_gpu_bind.executor import failed_gpus, resident, timeline
 from spark_gpu_bind.executor.folder import ExecutorFolder, executor_folder
 from spark_gpu_bind.executor.identity import executor_id
 from spark_gpu_bind.executor.pool.registry import Pool
@@ -44,7 +44,7 @@ def _holder(pid: int, memory: int | None, jvm: int, given: dict[int, set[str]]) 
         role = "unknown"
     elif pid == jvm:
         role = "executor JVM"
-    elif worker == pid and processes.name(pid) == model_process.NAME:
+    elif worker == pid and processes.name(pid) == resident.NAME:
         role = "shared model"
     elif worker:
         role = "worker" if worker == pid else "worker's child"

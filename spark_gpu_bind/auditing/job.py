@@ -15,7 +15,7 @@ from spark_gpu_bind.auditing.records import Identity, Sighting
 from spark_gpu_bind.auditing.report import AuditReport
 from spark_gpu_bind.driver.jobs import BackgroundJob, own_error_in
 from spark_gpu_bind.errors import AuditError
-from spark_gpu_bind.executor.protocol.header import ONLOOKER_TAG
+from spark_gpu_bind.executor.protocol.header import NO_EVICTION_TAG
 from spark_gpu_bind.spark import driver_internals
 
 Answer = TypeVar("Answer")
@@ -73,7 +73,7 @@ def _ask(
             yield pa.record_batch([pa.array([json.dumps(question())])], ["report"])
 
     stage = spark.range(0, tasks, 1, tasks).mapInArrow(answer, "report string")
-    job = BackgroundJob(spark, stage.collect, [ONLOOKER_TAG])
+    job = BackgroundJob(spark, stage.collect, [NO_EVICTION_TAG])
     try:
         if not job.wait(max(deadline - time.monotonic(), 0)):
             raise AuditError(

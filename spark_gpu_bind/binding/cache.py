@@ -1,5 +1,6 @@
 """Values that outlive a task: one for each key and GPU, least recently used out first."""
 
+import faulthandler
 import functools
 import gc
 import inspect
@@ -16,9 +17,91 @@ from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 
 T = TypeVar("T")
-_values: OrderedDict[Hashable, Any] = OrderedDict()
-_loading: dict[Hashable, threading.RLock] = {}
-_lock = threading.Lock()
+
+
+class Resource:
+    """A value that is closed when it is dropped, and is not dropped while it has users."""
+
+    def __init__(self) -> None:
+        self.users: set[object] = set()
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._values: OrderedDict[Hashable, Any] = OrderedDict()
+        self._loading: dict[Hashable, threading.RLock] = {}
+        self._lock = threading.RLock()  # a signal's handler may drop values
+
+    def get(self, device: Device, key: Hashable, load: Callable[[], T]) -> T:
+        slot = (key, device.uuid)
+        with self._lock:
+            turn = self._loading.setdefault(slot, threading.RLock())
+        with turn:
+            with self._lock:
+                if slot in self._values:
+                    self._values.move_to_end(slot)
+                    return cast(T, self._values[slot])
+            size = settings.load().cache_size
+            self.shrink_to(size - 1)  # first, so that the old value's memory is free for the new
+            try:
+                value = self._with_room(load)
+            except BaseException:
+                self._loading.pop(slot, None)
+                raise
+            self.shrink_to(size - 1)
+            with self._lock:
+                self._values[slot] = value
+            return value
+
+    def _with_room(self, load: Callable[[], T]) -> T:
+        try:
+            return load()
+        except Exception as error:
+            if not (is_out_of_memory(error) and (self._unused() or of_process._unused())):
+                raise
+        # Out here, since the traceback holds what was loaded so far.
+        self.shrink_to(0)
+        of_process.shrink_to(0)
+        _empty_pools()
+        return load()
+
+    def _unused(self) -> list[Hashable]:
+        with self._lock:
+            values = self._values.items()
+            return [slot for slot, v in values if not (isinstance(v, Resource) and v.users)]
+
+    def shrink_to(self, size: int) -> None:
+        with self._lock:
+            self._drop(self._unused()[: max(len(self._values) - size, 0)])
+
+    def _drop(self, slots: list[Hashable]) -> None:
+        for slot in slots:
+            self._loading.pop(slot, None)
+            if isinstance(value := self._values.pop(slot), Resource):
+                value.close()
+            del value
+        if slots:
+            gc.collect()
+
+    def close_resources(self) -> None:
+        """For a process that is about to end. If they take too long, it ends at once."""
+        if slots := [slot for slot, v in list(self._values.items()) if isinstance(v, Resource)]:
+            faulthandler.dump_traceback_later(settings.load().wait_seconds, exit=True, file=2)
+            self._drop(slots[::-1])
+            faulthandler.cancel_dump_traceback_later()
+
+
+of_process = _latest = Cache()
+_of_thread = threading.local()
+
+
+def use(cache: Cache) -> None:
+    """Have `cached` keep its values there, for this thread and for those that have not chosen."""
+    global _latest
+    _of_thread.cache = _latest = cache
 
 
 def cached(key: Hashable, load: Callable[..., T]) -> T:
@@ -26,6 +109,7 @@ def cached(key: Hashable, load: Callable[..., T]) -> T:
 
     A worker keeps SPARK_GPU_BIND_CACHE_SIZE values, and drops the least recently used. If
     `load` runs out of GPU memory, the others are dropped too, and it is called once more.
+    A scorer's `load`, model and `prepare` have values of their own, which end with that scorer.
 
     Args:
         key: Names the value. Calls with equal keys on one GPU get the same value.
@@ -41,60 +125,18 @@ def cached(key: Hashable, load: Callable[..., T]) -> T:
     devices = assignment().devices or (CPU,)
     chosen = libcuda.current_ordinal() if len(devices) > 1 else None
     device = next((device for device in devices if device.ordinal == chosen), devices[0])
-    return cached_on(device, key, lambda: call_with_device(load, device))
+    cache: Cache = getattr(_of_thread, "cache", _latest)
+    return cache.get(device, key, lambda: call_with_device(load, device))
 
 
-def cached_on(device: Device, key: Hashable, load: Callable[[], T]) -> T:
-    slot = (key, device.uuid)
-    with _lock:
-        turn = _loading.setdefault(slot, threading.RLock())
-    with turn:
-        with _lock:
-            if slot in _values:
-                _values.move_to_end(slot)
-                return cast(T, _values[slot])
-        size = settings.load().cache_size
-        shrink_to(size - 1)  # first, so that the old value's GPU memory is free for the new
-        try:
-            value = _with_room(load)
-        except BaseException:
-            _loading.pop(slot, None)
-            raise
-        with _lock:
-            _values[slot] = value
-        shrink_to(size)
-        return value
-
-
-def _with_room(load: Callable[[], T]) -> T:
-    try:
-        return load()
-    except Exception as error:
-        if not (_values and is_out_of_memory(error)):
-            raise
-    give_memory_back()  # out here, since the traceback holds what was loaded so far
-    return load()
-
-
-def give_memory_back() -> None:
-    """Drop every value, and empty the libraries' pools, which no other library can draw on."""
-    shrink_to(0)
+def _empty_pools() -> None:
+    """No other library can draw on one's pool."""
     gc.collect()
     if libcuda.started():
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()
         if cupy := sys.modules.get("cupy"):
             cupy.get_default_memory_pool().free_all_blocks()
-
-
-def shrink_to(size: int) -> None:
-    with _lock:
-        surplus = list(_values)[: max(len(_values) - size, 0)]
-        for slot in surplus:
-            del _values[slot]
-            _loading.pop(slot, None)
-    if surplus:
-        gc.collect()
 
 
 def call_with_device(load: Callable[..., T], device: Device) -> T:

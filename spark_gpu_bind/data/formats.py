@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeGuard, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from spark_gpu_bind import settings
 from spark_gpu_bind.binding import assignment
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import arrays
-from spark_gpu_bind.errors import DeviceMismatchError, NoGpuError, SettingError
+from spark_gpu_bind.errors import DataError, DeviceMismatchError, NoGpuError, SettingError
 
 Format = Literal["torch", "cupy", "numpy"]
 FORMATS: tuple[Format, ...] = get_args(Format)
@@ -54,6 +54,28 @@ class Uploading:
 
 
 Staged = NDArray[Any] | Ragged | Uploading | list[object]
+_NESTING = (np.ndarray, list)
+
+
+def fits_a_device(value: object) -> TypeGuard[NDArray[Any]]:
+    """Numbers do. No device's library has masks, so a masked array stays on the host."""
+    if not isinstance(value, np.ndarray) or isinstance(value, np.ma.MaskedArray):
+        return False
+    names = value.dtype.names or ("",)
+    return value.dtype.kind in "biufc" or names[0].startswith("torch.")
+
+
+def _of_its_own_shape(elements: pa.Array | None, name: str) -> object:
+    """A row of a nested array: one array if it is a rectangle, and else a list of its parts."""
+    if elements is None:
+        return None
+    if not arrays.is_list(elements.type):
+        return arrays.to_numpy(pa.chunked_array([elements]), name, None if len(elements) else ())
+    parts: list[Any] = [_of_its_own_shape(part.values, name) for part in elements]
+    shapes = {getattr(part, "shape", None) for part in parts}
+    if None in shapes or len(shapes) > 1:
+        return parts
+    return np.array(parts, arrays.numeric_dtype(elements.type))
 
 
 def import_library(name: str, remedy: str) -> Any:
@@ -97,25 +119,33 @@ class NumpyFormat:
         if arrays.numeric_dtype(column.type) is None:
             return list(column.to_pylist())
         if ragged and arrays.is_list(column.type):
-            elements = pc.list_flatten(column)
-            values = arrays.to_numpy(
-                elements, name, None if len(elements) else (), None, self.staging
-            )
-            return Ragged(values, pc.list_value_length(column).to_pylist())
+            try:
+                return self._ragged(column, name)
+            except DataError:
+                if not arrays.is_list(column.type.value_type):
+                    raise
+            return [_of_its_own_shape(row.values, name) for row in column]
         known = None if shape is None else tuple(shape)
         return arrays.to_numpy(column, name, known, allocate=self.staging)
+
+    def _ragged(self, column: pa.ChunkedArray, name: str) -> Ragged:
+        elements = pc.list_flatten(column)
+        values = arrays.to_numpy(elements, name, None if len(elements) else (), None, self.staging)
+        return Ragged(values, pc.list_value_length(column).to_pylist())
 
     def upload(self, staged: Staged) -> Any:
         """The library's array on the device; for ragged rows, a list of them."""
         if isinstance(staged, Uploading):
             return staged.finished()
-        if not isinstance(staged, Ragged):
-            return self._upload(staged) if isinstance(staged, np.ndarray) else staged
-        return staged.rows(self._upload(staged.values))
+        if isinstance(staged, Ragged):
+            return staged.rows(self._upload(staged.values))
+        if isinstance(staged, list):
+            return [self.upload(row) if isinstance(row, _NESTING) else row for row in staged]
+        return self._upload(staged) if fits_a_device(staged) else staged
 
     def start_upload(self, staged: Staged) -> Staged:
         """Something for `upload`, whose copy to a GPU is under way if it is a plain array."""
-        plain = isinstance(staged, np.ndarray) and staged.size and staged.flags.c_contiguous
+        plain = fits_a_device(staged) and staged.size and staged.flags.c_contiguous
         return self._start_upload(staged) if plain and self._pin else staged
 
     def _upload(self, host: NDArray[Any]) -> Any:
@@ -171,18 +201,26 @@ class TorchFormat(NumpyFormat):
             )
 
     def _pinned(self, shape: arrays.Shape, dtype: DTypeLike) -> NDArray[Any]:
-        kind = self.library.from_numpy(np.empty(0, dtype)).dtype
-        return np.asarray(self.library.empty(shape, dtype=kind, pin_memory=True).numpy())
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        memory = self.library.empty(size, dtype=self.library.uint8, pin_memory=True)
+        return np.asarray(memory.numpy().view(dtype).reshape(shape))
 
     def _upload(self, host: NDArray[Any]) -> Any:
-        return self.library.from_numpy(host).to(str(self.device))
+        return self._tensor(host).to(str(self.device))
+
+    def _tensor(self, host: NDArray[Any]) -> Any:
+        """Undoes `as_bits`."""
+        if names := host.dtype.names:
+            kind = getattr(self.library, names[0].removeprefix("torch."))
+            return self.library.from_numpy(host[names[0]]).view(kind)
+        return self.library.from_numpy(host)
 
     @functools.cached_property
     def _copies(self) -> Any:
         return self.library.cuda.Stream(str(self.device))
 
     def _start_upload(self, host: Any) -> Uploading:
-        source = self.library.from_numpy(host)
+        source = self._tensor(host)
         array = self.library.empty_like(source, device=str(self.device))
         # Work that is still queued may use the memory that the pool has just handed out.
         self._copies.wait_stream(self.library.cuda.current_stream(array.device))
@@ -223,6 +261,13 @@ def require_within_task(device: Device, value: Any, what: str, remedy: str) -> N
     bound = assignment.current() if device.is_gpu else None
     if location(value) not in (bound.devices if bound else ()):
         require_on(device, value, what, remedy)
+
+
+def as_bits(tensor: Any) -> NDArray[Any]:
+    """A host tensor whose type NumPy lacks, as records whose one field has that type's name."""
+    kind = np.dtype([(str(tensor.dtype), f"i{tensor.element_size()}")])
+    raw = getattr(importlib.import_module("torch"), f"int{8 * kind.itemsize}")
+    return np.asarray(tensor.detach().contiguous().view(raw).numpy().view(kind))
 
 
 def download(value: Any) -> Any:

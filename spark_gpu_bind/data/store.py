@@ -104,7 +104,7 @@ class RowStore:
         return block
 
 
-class SortingStore(RowStore):
+class TwoSplitStore(RowStore):
     """Takes rows whose last column tells whether they are for validation, and keeps them apart."""
 
     def __init__(self, schema: pa.Schema, budget: int) -> None:

@@ -41,12 +41,18 @@ def why_unusable() -> str | None:
     return outcome[0] if outcome else "work on its GPU does not end"
 
 
-def _synchronize_if_open(ordinal: int) -> None:
+def is_open(ordinal: int) -> bool:
+    """Whether this process, which has started CUDA, has a context on the device."""
     device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
     libcuda.call("cuDeviceGet", ctypes.byref(device), ordinal)
     libcuda.call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(active))
-    if active.value:
-        context = ctypes.c_void_p()
+    return bool(active.value)
+
+
+def _synchronize_if_open(ordinal: int) -> None:
+    if is_open(ordinal):
+        device, context = ctypes.c_int(), ctypes.c_void_p()
+        libcuda.call("cuDeviceGet", ctypes.byref(device), ordinal)
         libcuda.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
         libcuda.call("cuCtxSetCurrent", context)
         libcuda.call("cuCtxSynchronize")

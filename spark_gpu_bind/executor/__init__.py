@@ -19,9 +19,11 @@ process that Spark takes for its worker is only a front, which routes each task 
 Rows pass between the JVM and the worker directly. Spark cancels a task by killing the front, and
 the kernel then kills the worker. All of an executor's Python processes share one private folder.
 
-Before step 3, failed_gpus.py refuses a card that has failed, and pool/room.py ends idle workers
-that hold much of its memory. Both learn that from the process in sampling/.
+Before step 3, failed_gpus.py refuses a card that has failed, and pool/eviction.py ends idle
+workers that hold much of its memory. Both learn that from the process in sampling/.
 
 Where there is no front, a process binds itself: in_place.py serves single-use workers, and
 decorator.py serves `on_gpu` on a cluster without the hook.
+
+Tasks may also leave their GPUs to one process that serves them all: see resident.py.
 """

@@ -73,7 +73,7 @@ def task_device(may_lease: bool = False) -> Device:
 
 
 def gpus_to_share(may_lease: bool) -> TaskGpus | None:
-    """The task's GPUs, for a shared model's process. Opens no context. Close the result.
+    """The task's GPUs, for their resident. Opens no context. Close the result.
 
     None if the task holds an exclusive GPU by itself, so that no other process can use it.
     """

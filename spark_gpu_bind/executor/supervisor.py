@@ -1,5 +1,6 @@
 """Start Spark's own daemon, with a front in place of each worker that it forks."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -9,6 +10,7 @@ import os
 import runpy
 import socket
 import sys
+import time
 
 from spark_gpu_bind import logs, processes, settings
 from spark_gpu_bind.binding.select import reveal_inherited_gpus
@@ -25,6 +27,7 @@ from spark_gpu_bind.spark.version import KNOWN_VERSIONS, spark_version
 
 log = logs.logger(__name__)
 _PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 10.0
 _STARTED_IN_DAEMON = (
     "CUDA would start in the Python daemon, and its workers could not use it. Remove the module "
     "that starts it from SPARK_GPU_BIND_PRELOAD or SPARK_GPU_BIND_CHAIN_DAEMON."
@@ -70,6 +73,14 @@ def _tie_descendants_to_this_process() -> None:
     os.setpgid(0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     processes.arm_lifeline(processes.Lifeline().read_end, -os.getpid())
+    atexit.register(_await_group)
+
+
+def _await_group() -> None:
+    """Spark has asked them to end, and this process's end will kill them."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while processes.others_in_group() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _starts_cuda(modules: list[str]) -> bool:

@@ -8,7 +8,7 @@ from spark_gpu_bind.devices.masks import require_usable_gpus
 from spark_gpu_bind.errors import GpuFailedError
 from spark_gpu_bind.executor import failed_gpus
 from spark_gpu_bind.executor.folder import ExecutorFolder
-from spark_gpu_bind.executor.pool.registry import GUEST
+from spark_gpu_bind.executor.pool.registry import Family, Pool, Role
 from spark_gpu_bind.settings import Settings
 
 
@@ -18,7 +18,7 @@ class TaskGpus:
     addresses: list[str] = field(default_factory=list)
     lease: leases.Lease | None = None
     masked_by_platform: bool = False
-    guest: bool = False  # the GPUs are exclusive, and the task leaves them to a shared model
+    guest: bool = False  # the GPUs are exclusive, and the task leaves them to their resident
     resource: str = ""  # Spark's name for them
     limit: float | None = None  # the share of the GPU's memory that its libraries may take
 
@@ -29,9 +29,9 @@ class TaskGpus:
     def __str__(self) -> str:
         return (", ".join(map(str, self.gpus)) or "no GPU") + (", by lease" if self.lease else "")
 
-    def family(self, daemon: str) -> str:
-        """Workers of one family, on the same GPUs, can stand in for each other."""
-        return daemon + (f"p{self.limit:.4f}" if self.limit else "") + GUEST * self.guest
+    def family(self, pool: Pool, daemon: str) -> Family:
+        role, limit = Role.GUEST if self.guest else Role.USER, self.limit and f"{self.limit:.4f}"
+        return Family(pool.gpu_set(self.gpus), daemon, role, limit or "")
 
     def failure(self, folder: ExecutorFolder, task: int) -> GpuFailedError | None:
         """The error for a task on these GPUs, if one of them is known to have failed."""

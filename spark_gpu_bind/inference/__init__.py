@@ -1,1 +1,18 @@
-"""The one scoring pipeline: source, batch, device, model, column."""
+"""Scoring. In a query, each row is scored once, by one version of the model, and its result arrives
+exactly or is that row's error. What a model starts ends with it.
+
+    executor JVM (jvm/parts/)     | a task's worker
+                                  |
+    rows --lane or Arrow---------->  reading thread: cuts batches, while the Feed has room
+                                  |      | Inputs.prepare, on that thread or on one for each batch
+                                  |      |     <--pieces--> preparers: a process for each core
+                                  |      v
+                                  |  Feed: a queue of batches, in order
+                                  |      | Runner.run, on the main thread, which also ran `load`
+                                  |      |     <--batches--> or, by two threads, the GPU's resident:
+                                  |      v                   a thread for each link, a line of
+    column <-------Arrow-----------  main thread             batches, the model on its main thread
+
+loop.py owns order, back-pressure, the search for a bad row and halving. contracts.py has what it
+asks of the rest. A process that has loaded a model also has a watcher: see binding/offspring.py.
+"""

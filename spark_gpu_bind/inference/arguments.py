@@ -4,16 +4,16 @@ import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeGuard
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+import pyarrow.compute as pc
 
-from spark_gpu_bind.data.formats import NumpyFormat, Ragged, Staged
+from spark_gpu_bind.data import arrays, formats
+from spark_gpu_bind.data.formats import NumpyFormat, Ragged, Staged, fits_a_device
 from spark_gpu_bind.errors import DataError
-
-_NUMBERS = "biufc"  # NumPy's kinds
+from spark_gpu_bind.inference.parcels import Parcel
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Arguments:
     @property
     def layout(self) -> Hashable:
         """Batches of one layout can be joined."""
-        kinds = (isinstance(v, np.ndarray) and (v.dtype.str, v.shape[1:]) for v in self.values)
+        kinds = (isinstance(v, np.ndarray) and (v.dtype, v.shape[1:]) for v in self.values)
         return self.form, self.names, tuple(kinds)
 
     @property
@@ -41,7 +41,7 @@ class Arguments:
 
     def give_to(self, model: Callable[..., Any], target: NumpyFormat) -> object:
         """A tuple or a dictionary is spread over the model's parameters if it fits them."""
-        values = [_upload(value, target) for value in self.values]
+        values = [target.upload(value) for value in self.values]
         if self.form == "dict":
             named = dict(zip(self.names, values, strict=True))
             return model(**named) if _fits(model, **named) else model(named)
@@ -63,19 +63,42 @@ class ColumnShapes:
             shape = None if self.shapes is None else self.shapes[n]
             ragged = self.ragged if isinstance(self.ragged, bool) else self.ragged[n]
             values = target.stage(given, title, ragged=ragged and shape is None)
+            _require_whole_digits(given, title)
             staged.append(values if shape is None else _reshaped(values, shape, title))
         return Arguments(table.num_rows, staged)
 
 
-def from_prepared(result: Any, rows: int) -> Arguments:
+def from_prepared(result: Any, rows: int, for_torch: bool) -> Arguments:
     """Raises DataError unless each part of `prepare`'s result has an entry for each row."""
+
+    def checked(value: Any, which: str) -> Staged:
+        value = _on_host(value, for_torch)
+        if not isinstance(value, list | np.ndarray) or not getattr(value, "ndim", 1):
+            raise DataError(
+                f"prepare's result{which} is a {type(value).__name__}. Return an array or a list "
+                "with an entry for each row, or a tuple or dictionary of them."
+            )
+        if len(value) != rows:
+            raise DataError(
+                f"prepare's result{which} has {len(value)} entries for a batch of {rows} rows. "
+                "Return one for each, and raise for a row that is bad."
+            )
+        if isinstance(value, np.ndarray) and value.dtype.kind in "OUST":  # texts and objects
+            return list(value.tolist())
+        return value
+
     if isinstance(result, Mapping):
-        values = [_checked(result[name], rows, f" {name!r}") for name in result]
+        values = [checked(result[name], f" {name!r}") for name in result]
         return Arguments(rows, values, "dict", tuple(result))
     if isinstance(result, tuple):
-        values = [_checked(part, rows, f" number {n + 1}") for n, part in enumerate(result)]
+        values = [checked(part, f" number {n + 1}") for n, part in enumerate(result)]
         return Arguments(rows, values, "tuple")
-    return Arguments(rows, [_checked(result, rows, "")])
+    return Arguments(rows, [checked(result, "")])
+
+
+def unpacked(pieces: Iterable[Parcel | Arguments], target: NumpyFormat) -> list[Arguments]:
+    opened = (piece.open() if isinstance(piece, Parcel) else [piece] for piece in pieces)
+    return joined(itertools.chain.from_iterable(opened), target)
 
 
 def joined(parts: Iterable[Arguments], target: NumpyFormat) -> list[Arguments]:
@@ -90,20 +113,13 @@ def joined(parts: Iterable[Arguments], target: NumpyFormat) -> list[Arguments]:
     return batches
 
 
-def _concatenated(parts: Sequence[Any], rows: int, target: NumpyFormat) -> Staged:
-    if isinstance(first := parts[0], np.ndarray):
+def _concatenated(parts: Sequence[Any], rows: int, target: NumpyFormat) -> Any:
+    first = parts[0]
+    if all(map(fits_a_device, parts)):
         return np.concatenate(parts, out=target.staging((rows, *first.shape[1:]), first.dtype))
+    if isinstance(first, np.ndarray):
+        return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
     return [row for part in parts for row in (part.rows() if isinstance(part, Ragged) else part)]
-
-
-def _upload(value: Staged, target: NumpyFormat) -> Any:
-    if isinstance(value, list):
-        return [target.upload(row) if _is_numeric(row) else row for row in value]
-    return target.upload(value)
-
-
-def _is_numeric(value: object) -> TypeGuard[NDArray[Any]]:
-    return isinstance(value, np.ndarray) and value.dtype.kind in _NUMBERS
 
 
 def _fits(model: Callable[..., Any], /, *arguments: object, **named: object) -> bool:
@@ -116,31 +132,38 @@ def _fits(model: Callable[..., Any], /, *arguments: object, **named: object) -> 
     return True
 
 
-def _checked(value: Any, rows: int, which: str) -> Staged:
-    if hasattr(value, "__array__"):
-        array = _as_array(value)
-        value = array if _is_numeric(array) and array.ndim else array.tolist()
-    elif isinstance(value, list):
-        value = [_as_array(row) if _is_tensor(row) else row for row in value]
-    if not isinstance(value, list | np.ndarray):
-        raise DataError(
-            f"prepare's result{which} is a {type(value).__name__}. Return an array or a list with "
-            "an entry for each row, or a tuple or dictionary of them."
-        )
-    if len(value) != rows:
-        raise DataError(
-            f"prepare's result{which} has {len(value)} entries for a batch of {rows} rows. Return "
-            "one for each, and raise for a row that is bad."
-        )
+def _on_host(value: Any, for_torch: bool) -> Any:
+    if isinstance(value, list):
+        return [_on_host(row, for_torch) if _holds_arrays(row) else row for row in value]
+    if hasattr(value, "detach") and any(name in str(value.dtype) for name in ("bfloat", "float8")):
+        return formats.as_bits(value) if for_torch else formats.download(value)
+    if getattr(value, "null_count", 0) and hasattr(value, "to_pylist"):
+        return value.to_pylist()  # NumPy would round integers that have nulls
+    if getattr(value, "hasnans", False) and not isinstance(value.dtype, np.dtype):
+        return pa.array(value).to_pylist()
+    if hasattr(value, "__array__") and not np.isscalar(value):
+        value = value.detach() if hasattr(value, "detach") else value
+        return np.require(np.asanyarray(value), requirements=["C", "W"])
     return value
 
 
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(value, "detach")
+def _holds_arrays(value: object) -> bool:
+    return isinstance(value, np.ndarray | list) or hasattr(value, "detach")
 
 
-def _as_array(value: Any) -> NDArray[Any]:
-    return np.require(np.asarray(value), requirements=["C", "W"])
+def _require_whole_digits(column: pa.ChunkedArray, title: str) -> None:
+    """A decimal reaches a model as a double, which may round only its fraction."""
+    kind = column.type
+    while arrays.is_list(kind):
+        kind = kind.value_type
+    if pa.types.is_decimal(kind):
+        while arrays.is_list(column.type):
+            column = pc.list_flatten(column)
+        if (pc.max(pc.abs(column)).as_py() or 0) > 2**53:
+            raise DataError(
+                f"Column {title!r} has a decimal above 2^53, whose last digits a model would not "
+                "get. Cast it to bigint or string, or to double to round it."
+            )
 
 
 def _reshaped(values: Any, shape: Sequence[int], title: str) -> Staged:

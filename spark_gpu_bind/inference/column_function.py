@@ -1,6 +1,6 @@
 """A Scorer as a Spark column function, on every Spark version."""
 
-import functools
+import hashlib
 import pickle
 import typing
 from collections.abc import Callable, Iterator
@@ -13,83 +13,114 @@ from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, StructType
 
+from spark_gpu_bind import logs
 from spark_gpu_bind.data.sources import lanes
 from spark_gpu_bind.driver.preflight import Cluster
-from spark_gpu_bind.executor.protocol.command import SHARED_MARK
-from spark_gpu_bind.inference import pandas_bridge
-from spark_gpu_bind.inference.pipeline import Model, Scorer, Staged, score
-from spark_gpu_bind.jvm import rows_loader
+from spark_gpu_bind.errors import SettingError
+from spark_gpu_bind.inference import vectors
+from spark_gpu_bind.inference.contracts import Scorer
+from spark_gpu_bind.inference.loop import Loop
+from spark_gpu_bind.inference.model import LocalRunner
+from spark_gpu_bind.inference.shared.client import shared_runner
+from spark_gpu_bind.jvm import java_parts
+from spark_gpu_bind.jvm.java_parts import Part
+from spark_gpu_bind.spark import pandas_bypass
 
-# jvm/rows/Planner.java knows a scorer by these names, near the start of its pickle.
-_MARK, _MAPPED_MARK = "spark_gpu_bind_scorer", "spark_gpu_bind_scorer_mapped"
+# jvm/parts/common/Mark.java knows a scorer by this text, and writes the route that follows it.
+_MARK, _UNPLANNED, _ARROW, _MAPPED = "spark_gpu_bind_scorer:", "?", "A", "M"
 _MOST_INLINE_BYTES = 512 << 10  # from 1 MiB, Spark would broadcast the whole pickle, mark and all
-Stream = Callable[[Iterator[list[pa.Array]]], Iterator[pa.Array]]
+_NATIVE = hasattr(F, "arrow_udf")  # from Spark 4.1
+_WITHOUT_RULES = (
+    "Scorers are nondeterministic UDFs, which Spark may run again for a sort or a union"
+)
+log = logs.logger(__name__)
 
 
 def column_function(
     spark: SparkSession,
-    scorer: Scorer[Model, Staged],
+    scorer: Scorer,
+    identity: str,
     returns: DataType,
     title: str,
     on_gpu: bool,
     mapped: bool,
-    shared: Callable[..., Iterator[pa.Array]] | None = None,
+    shared: bool = False,
 ) -> Callable[..., Column]:
-    """One of Spark's own UDFs, for any number of columns.
+    """One of Spark's own UDFs, for any number of columns. `mapped` asks for the mapped route.
 
-    `mapped` asks for the mapped route. `shared` stands in for `score`, and calls a shared model.
+    Calls with one `identity` on the same rows are one call.
     """
     import pandas as pd
 
-    cluster, native = Cluster(spark), hasattr(F, "arrow_udf")  # from Spark 4.1
+    cluster = Cluster(spark)
     if on_gpu:
         cluster.require_task_gpus()
-    rows_loader.load(spark, warn=mapped)  # on either route, it has each row scored only once
-    stream: Any = functools.partial(shared or score, scorer, on_gpu, cluster.in_process)
-    if not cluster.connect:
-        stream = _BroadcastIfLarge(stream, spark)
-    sent = returns if native else pandas_bridge.without_vectors(returns)
+    once = java_parts.load_rules(spark, Part.ONCE, _WITHOUT_RULES)
+    mapped = mapped and java_parts.load_route(spark, Part.LANES)
+    mark = f"{_MARK}{_UNPLANNED if once else _ARROW}{mapped:d}{shared:d}"
+    mark += hashlib.sha256(identity.encode()).hexdigest()[:32]
+    job = _Job(scorer, on_gpu, cluster.in_process, shared)
+    sent: Any = _Marked(mark if once or mapped else _ARROW, job, None if cluster.connect else spark)
 
     def evaluate(inputs: Iterator[Any]) -> Iterator[Any]:
-        given = (item if isinstance(item, tuple) else (item,) for item in inputs)
-        if native:
-            yield from stream(lanes.with_rows(given))
-            return
-        from spark_gpu_bind.inference.pandas_results import to_pandas  # pandas is slow to import
-
-        rows = lanes.with_rows([*map(pandas_bridge.from_pandas, each)] for each in given)
-        for result in stream([*map(pandas_bridge.as_pandas_would, each)] for each in rows):
-            yield to_pandas(result)
+        yield from sent(inputs)
 
     aliases: Any = typing  # Spark 3.5 recognises only the typing module's
-    taken = pa.Array if native else pd.Series
-    made = pd.DataFrame if isinstance(sent, StructType) and not native else taken
+    kind = returns if _NATIVE else vectors.without_vectors(returns)
+    taken = pa.Array if _NATIVE else pd.Series
+    made = pd.DataFrame if isinstance(kind, StructType) and not _NATIVE else taken
     evaluate.__annotations__ = {
         "inputs": aliases.Iterator[aliases.Tuple[taken, ...]],
         "return": aliases.Iterator[made],
     }
     evaluate.__name__ = title
-    mark = (_MAPPED_MARK if mapped else _MARK) + (SHARED_MARK if shared else "")
-    evaluate.__code__ = evaluate.__code__.replace(co_name=mark)
-    udf: Callable[..., Column] = getattr(F, "arrow_udf" if native else "pandas_udf")(evaluate, sent)
-    if sent == returns:
-        return udf
-    return lambda *columns: pandas_bridge.with_vectors(udf(*columns), returns).alias(title)
+    udf = getattr(F, "arrow_udf" if _NATIVE else "pandas_udf")(evaluate, kind)
+    function: Callable[..., Column] = udf if once else udf.asNondeterministic()
+    if kind == returns:
+        return function
+    return lambda *columns: vectors.with_vectors(function(*columns), returns).alias(title)
+
+
+@dataclass
+class _Job:
+    scorer: Scorer
+    on_gpu: bool
+    may_lease: bool
+    shared: bool
+    route: str = _UNPLANNED
+
+    def __call__(self, inputs: Iterator[Any]) -> Iterator[Any]:
+        if self.route == _UNPLANNED:
+            raise SettingError(
+                "This scorer's column was made for another Spark session, so this one might score "
+                "a row twice. Use with_column or register, or make the column with this one active."
+            )
+        mapped = self.route == _MAPPED
+        log.debug("The task's rows take the %s route.", "mapped" if mapped else "Arrow")
+        rows = (list(each) if isinstance(each, tuple) else [each] for each in inputs)
+        source = rows if _NATIVE else pandas_bypass.from_spark(inputs)
+        start = shared_runner if self.shared else LocalRunner
+        loop = Loop(self.scorer, start(self.scorer, self.on_gpu, self.may_lease))
+        for results in loop.score(lanes.with_rows(source) if mapped else source):
+            yield results if _NATIVE else pandas_bypass.to_spark(results)
 
 
 @dataclass(frozen=True)
-class _BroadcastIfLarge:
-    """Is unpickled as the stream itself."""
+class _Marked:
+    """Is unpickled as the job itself."""
 
-    stream: Stream
-    spark: SparkSession
+    mark: str
+    job: _Job
+    spark: SparkSession | None  # if it has broadcasts
 
-    def __reduce__(self) -> tuple[Callable[..., Stream], tuple[object]]:
-        pickled = cloudpickle.dumps(self.stream)  # type: ignore[no-untyped-call]
-        if len(pickled) <= _MOST_INLINE_BYTES:
-            return pickle.loads, (pickled,)
-        return _from_broadcast, (self.spark.sparkContext.broadcast(pickled),)
+    def __reduce__(self) -> tuple[object, ...]:
+        pickled = cloudpickle.dumps(self.job)  # type: ignore[no-untyped-call]
+        if self.spark and len(pickled) > _MOST_INLINE_BYTES:
+            pickled = self.spark.sparkContext.broadcast(pickled)
+        return _received, (self.mark, pickled)
 
 
-def _from_broadcast(pickled: Any) -> Stream:
-    return typing.cast(Stream, pickle.loads(pickled.value))
+def _received(mark: str, pickled: Any) -> _Job:
+    job: _Job = pickle.loads(getattr(pickled, "value", pickled))
+    job.route = mark.removeprefix(_MARK)[0]
+    return job

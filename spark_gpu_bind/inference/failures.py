@@ -1,42 +1,91 @@
-"""Tell a row's fault from the GPU's, find the row, and put each in words."""
+"""Tell a row's fault from the GPU's, count the first kind, and put each in words."""
 
 import re
 import reprlib
 import traceback
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from spark_gpu_bind import errors
 from spark_gpu_bind.binding.assignment import Device
-from spark_gpu_bind.devices import libcuda
+from spark_gpu_bind.devices import contexts, libcuda
 from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
-from spark_gpu_bind.errors import CudaError, DataError, GpuBindError, ScoringError
+from spark_gpu_bind.errors import CudaError, DataError, GpuBindError, GpuMemoryError, ScoringError
 
 MESSAGE_CHARACTERS = 500
 _COLUMNS_SHOWN = 5
+_FEW_ERRORS = 10  # by default, so that a partition of three rows cannot end a long job
+_ENOUGH_TO_JUDGE = 1000  # errors, before a partition's end
 _FROM_CUDA = re.compile(r"CUDA (error:|failure)|cudaError[A-Z]|CUDA_ERROR_")
+
+
+@dataclass(frozen=True)
+class BadRows:
+    """What to do with them. `report` puts each result in a struct, beside its row's error."""
+
+    skip_nulls: bool = False
+    max_share: float | None = None
+    report: bool = False
 
 
 class Fault(NamedTuple):
     """An error that fewer rows, or other rows, may not meet."""
 
-    error: Exception  # its traceback holds the failed call's tensors, so do not keep it
-    kind: str
+    error: Exception
     message: str
     out_of_memory: bool
+
+    def portable(self, who: str) -> "Fault":
+        return self._replace(error=portable(self.error, who))
+
+
+@dataclass
+class Tally:
+    max_share: float | None
+    rows: int = 0
+    errors: int = 0
+    first: str = ""
+
+    def add(self, table: pa.Table, scored: int, errors: dict[int, str]) -> None:
+        self.rows, self.errors = self.rows + scored, self.errors + len(errors)
+        if errors and not self.first:
+            self.first = f"{shortened(table.slice(min(errors)))}: {errors[min(errors)]}"
+        if self.errors >= _ENOUGH_TO_JUDGE:
+            self.require_few_errors()
+
+    def require_few_errors(self) -> None:
+        share = self.max_share
+        if self.errors > (max(_FEW_ERRORS, self.rows / 2) if share is None else share * self.rows):
+            raise DataError(
+                f"{self.errors} of a partition's {self.rows} rows failed. Correct the model "
+                f"or the rows, or raise `max_error_share`. The first was {self.first}"
+            )
 
 
 def fault(error: Exception, device: Device) -> Fault:
     """Raises `error` if other rows would fail too, and CudaError if the GPU has failed."""
-    out_of_memory = device.is_gpu and is_out_of_memory(error)
-    if not out_of_memory:
+    if out_of_memory := device.is_gpu and is_out_of_memory(error):
+        if libcuda.started() and not contexts.is_open(device.ordinal):
+            raise too_full(device, "a CUDA context", error) from error  # so no batch would fit
+    else:
         require_working(device, error)
         own = isinstance(error, GpuBindError) and not isinstance(error, DataError)
         if own or (device.is_gpu and _FROM_CUDA.search(str(error))):
             raise error
-    return Fault(error, type(error).__name__, message(error), out_of_memory)
+    link: BaseException | None = error
+    while link:  # their frames hold the failed call's tensors
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return Fault(error, message(error), out_of_memory)
+
+
+def too_full(device: Device, what: str, error: Exception) -> GpuMemoryError:
+    return GpuMemoryError(
+        f"{device.name} has too little free memory for {what}. Free the card, run fewer tasks on "
+        f"each GPU, or pass shared=True. {message(error)}"
+    )
 
 
 def require_working(device: Device, error: BaseException) -> None:
@@ -59,34 +108,12 @@ def portable(error: BaseException, who: str) -> Exception:
     return ScoringError(f"{who} failed.\n{''.join(traceback.format_exception(error))}")
 
 
-def with_its_row(
-    fault: Fault, who: str, attempt: Callable[[pa.Table], object], table: pa.Table
-) -> Exception:
-    """The fault's error, with a note of the first row that meets it on its own, if one does."""
-
-    def fails_alike(half: pa.Table) -> bool:
-        outcome = attempt(half)
-        return isinstance(outcome, Fault) and outcome.kind == fault.kind
-
-    try:
-        while table.num_rows > 1:
-            table = next(filter(fails_alike, halves(table)))
-    except Exception:  # no half fails alike, or one fails in a worse way
-        return fault.error
-    fault.error.add_note(
-        f"{who} raises this for the row {shortened(table)}. To go on past such rows, pass "
-        "error_col to with_column; for nulls, pass skip_nulls=True."
+def with_row(error: Exception, row: pa.Table) -> Exception:
+    error.add_note(
+        f"Scoring raises this for the row {shortened(row)}. predict_udf can go on past such rows: "
+        "pass error_col to with_column, or skip_nulls=True for nulls."
     )
-    return fault.error
-
-
-def cut(table: pa.Table, rows: int) -> list[pa.Table]:
-    rows = max(min(rows, table.num_rows), 1)
-    return [table.slice(start, rows) for start in range(0, table.num_rows, rows)]
-
-
-def halves(table: pa.Table) -> list[pa.Table]:
-    return cut(table, (table.num_rows + 1) // 2)
+    return error
 
 
 def message(error: BaseException) -> str:

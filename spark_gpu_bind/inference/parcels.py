@@ -16,7 +16,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-from pyspark import cloudpickle
 
 MOST_PARCELS = 128  # in one message; Linux passes up to 253 descriptors
 _ALIGNMENT = 64
@@ -31,7 +30,12 @@ class Parcel:
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = os.memfd_create(_NAME) if descriptor is None else descriptor
-        weakref.finalize(self, os.close, self.descriptor)
+        self._closing = weakref.finalize(self, os.close, self.descriptor)
+
+    def return_to(self, spare: list["Parcel"]) -> None:
+        """Once nothing refers to this object, its file goes there to be filled again."""
+        self._closing.detach()
+        weakref.finalize(self, lambda file: spare.append(Parcel(file)), self.descriptor)
 
     @classmethod
     def of(cls, value: object) -> "Parcel":
@@ -121,20 +125,3 @@ class Link:
         poller = select.poll()
         poller.register(self._end, event)
         return bool(poller.poll(seconds * 1000))
-
-
-class Sealed:
-    """A user's function that stays pickled on its way through a worker to where it is called.
-
-    So the worker imports none of its libraries, and need not pickle broadcasts, which it cannot.
-    """
-
-    def __init__(self, function: Callable[..., Any] | None, pickled: bytes = b"") -> None:
-        self._function, self.pickled = function, pickled
-
-    def __reduce__(self) -> tuple[object, ...]:
-        pickled = self.pickled or cloudpickle.dumps(self._function)  # type: ignore[no-untyped-call]
-        return Sealed, (None, pickled)
-
-    def __call__(self, *arguments: object) -> Any:
-        return (self._function or pickle.loads(self.pickled))(*arguments)

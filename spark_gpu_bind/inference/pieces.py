@@ -13,7 +13,7 @@ _TURNS_LEFT = 2  # for each preparer, at the size of the piece that is being cut
 
 
 @dataclass
-class Uncut:
+class Remainder:
     """What is left of a batch, whose pieces are multiples of `least` rows."""
 
     table: pa.Table
@@ -26,13 +26,13 @@ class Cutter:
         self._preparers, self._waiting_rows = preparers, 0
         self._lock = threading.Lock()
 
-    def add(self, table: pa.Table, least: int) -> Uncut:
+    def add(self, table: pa.Table, least: int) -> Remainder:
         with self._lock:
             self._waiting_rows += table.num_rows
-        return Uncut(table, least)
+        return Remainder(table, least)
 
-    def cut(self, batch: Uncut) -> tuple[int, pa.Table]:
-        """The next piece, and where it starts. It is empty once the batch is used up."""
+    def cut(self, batch: Remainder) -> tuple[int, pa.Table]:
+        """The next piece, after where it starts. It is empty once the batch is used up."""
         with self._lock:
             share = self._waiting_rows // (_TURNS_LEFT * self._preparers)
             start, rows = batch.start, max(share - share % batch.least, batch.least)

@@ -18,18 +18,18 @@ from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.column_function import column_function
-from spark_gpu_bind.inference.parcels import Sealed
+from spark_gpu_bind.inference.failures import BadRows
+from spark_gpu_bind.inference.loop import ERROR, RESULT
 from spark_gpu_bind.inference.preparation import MOST_PREPARERS, Preparation
-from spark_gpu_bind.inference.recovery import ERROR, RESULT, BadRows
-from spark_gpu_bind.inference.shared import client
-from spark_gpu_bind.inference.user_model import UserModel
+from spark_gpu_bind.inference.sealed import Sealed
+from spark_gpu_bind.inference.user_model import ZONE, UserModel
 from spark_gpu_bind.spark.arrow_types import arrow_type
 
 _READ_BY_SPARK = ("func", "returnType", "evalType", "deterministic")  # in spark.udf.register
 
 
 def predict_udf(
-    load: Callable[[Device], Callable[..., Any]],
+    load: Callable[[Device], Any],
     returns: str | DataType,
     format: formats.Format = "torch",
     *,
@@ -48,7 +48,8 @@ def predict_udf(
 
     Args:
         load: Gets the device, once for each worker and GPU, and returns the model: a callable
-            that takes one batch of each column and returns one result for each row.
+            that takes one batch of each column and returns one result for each row. It may yield
+            the model instead, and clean up after that when the model is dropped.
         returns: The Spark type of a row's result, such as "array<float>".
         format: The library whose arrays the model takes. "numpy" arrays stay on the host.
         batch_size: Rows for each call of the model. By default 10,000 rows, or 256 with
@@ -101,8 +102,9 @@ def predict_udf(
                 f"most {MOST_PREPARERS}."
             )
     return PredictUdf(
-        load, returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
-        prepare, prepare_processes, settings.flag("shared", shared),
+        Sealed(load), returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
+        None if prepare is None else Sealed(prepare), prepare_processes,
+        settings.flag("shared", shared),
     )  # fmt: skip
 
 
@@ -110,7 +112,7 @@ def predict_udf(
 class PredictUdf:
     """A model as a column function. `predict_udf` makes it, and describes its fields."""
 
-    load: Callable[[Device], Callable[..., Any]]
+    load: Sealed
     returns: str | DataType
     format: formats.Format
     batch_size: int | None
@@ -120,7 +122,7 @@ class PredictUdf:
     ragged: bool | Sequence[bool] = False
     direct_read: bool = True
     bad_rows: BadRows = field(default_factory=BadRows)
-    prepare: Callable[..., Any] | None = None
+    prepare: Sealed | None = None
     prepare_processes: int | None = None
     shared: bool = False
 
@@ -155,8 +157,8 @@ class PredictUdf:
             name: The column for the results.
             columns: The model's arguments. Names are literal: "a.x" is one column.
             direct_read: False sends the rows through Arrow.
-            error_col: A new column for errors. A row on which `prepare` or the model raises then
-                gets a null result and the message there, and the job goes on.
+            error_col: A new column for errors. A row on which `prepare` or the model raises, or
+                whose result does not fit its type, gets a null result and the message there.
 
         Returns:
             The frame, with the column added or replaced.
@@ -173,14 +175,15 @@ class PredictUdf:
             return frame.withColumn(name, scored)
         if not isinstance(error_col, str) or error_col in known or known.same(error_col, name):
             raise DataError(f"error_col is {error_col!r}. Give a name that no other column has.")
-        return frame.withColumns({name: scored[RESULT], error_col: scored[ERROR]})
+        both, scored = frame.withColumn(name, scored), column(name)  # so that there is one call
+        return both.withColumns({name: scored[RESULT], error_col: scored[ERROR]})
 
     def with_errors(self) -> "PredictUdf":
         """Report rows' errors from a column function or from SQL, as `error_col` does.
 
         Returns:
             The same model as a function that gives a struct. Its fields are `result`, and `error`,
-            which is null unless `prepare` or the model raised on that row.
+            which is null unless the row is bad.
         """
         return replace(self, bad_rows=replace(self.bad_rows, report=True))
 
@@ -211,22 +214,30 @@ class PredictUdf:
     ) -> Callable[..., Column]:
         """`titles` name the columns in errors; SQL does not tell them."""
         returns = F.udf(str, self.returns, useArrow=False).returnType
+        if (self.load.accumulators() and self.shared) or (
+            self.prepare and self.prepare.accumulators()
+        ):
+            raise SettingError(
+                "An accumulator cannot count in `prepare` or in a shared model, which run outside "
+                "the task. Return the count as a field of the result, and sum that."
+            )
         preparation = None
         if self.prepare is not None:
             processes = self.prepare_processes or Cluster(spark).core_share()
-            preparation = Preparation(Sealed(self.prepare), processes)
+            preparation = Preparation(self.prepare, processes)
         model = UserModel(
-            Sealed(self.load) if self.shared else self.load, arrow_type(returns), self.format,
-            self.batch_size, ColumnShapes(self.shapes, self.ragged), self.key, titles,
-            self.bad_rows, preparation,
+            self.load, arrow_type(returns), self.format, self.batch_size,
+            ColumnShapes(self.shapes, self.ragged), self.key, titles, self.bad_rows, preparation,
+            str(spark.conf.get(ZONE)),
         )  # fmt: skip
         if self.bad_rows.report:
             returns = StructType().add(RESULT, returns).add(ERROR, "string")
         if titles is not None:
             model.name_columns(len(titles))
-        mapped &= self.direct_read
-        shared = client.score if self.shared else None
-        function = column_function(spark, model, returns, "predict", self.on_gpu, mapped, shared)
+        mapped, identity = mapped and self.direct_read, f"{self.key} {self.bad_rows.report}"
+        function = column_function(
+            spark, model, identity, returns, "predict", self.on_gpu, mapped, self.shared
+        )
         if titles is None and not hasattr(function, "evalType"):
             raise SettingError(
                 "Before Spark 4.1, SQL cannot get a vector. Return an array<double>."

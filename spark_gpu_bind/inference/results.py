@@ -1,6 +1,8 @@
-"""What a model returns, as an Arrow column of the declared type."""
+"""What a model returns, as an Arrow column of the declared type: exactly, or as a row's error."""
 
-from collections.abc import Mapping, Sized
+import dataclasses
+import enum
+from collections.abc import Iterator, Mapping, Sequence, ValuesView
 from typing import Any
 
 import numpy as np
@@ -9,94 +11,182 @@ from numpy.typing import NDArray
 
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import formats
-from spark_gpu_bind.data.arrays import is_list, is_vector, numeric_dtype
+from spark_gpu_bind.data.arrays import is_list, is_vector
 from spark_gpu_bind.errors import DataError
+from spark_gpu_bind.inference import exact, failures
+from spark_gpu_bind.inference.contracts import Answer
 
-_DOUBLES = pa.list_(pa.float64())
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_NULLS = ("NAType", "NaTType", "MaskedConstant")  # by name, so that pandas is not imported
+_MISFITS = (TypeError, ValueError, ArithmeticError, pa.ArrowException)
+_TEXT = (str, bytes, bytearray, memoryview)
+_WHAT = "The model's result"
 
 
-def as_column(
-    result: Any, kind: pa.DataType, rows: int, device: Device, what: str = "The model's result"
-) -> pa.Array:
-    """Raises DataError for a wrong count or type, and DeviceMismatchError for another device."""
-    if pa.types.is_struct(kind) and not is_vector(kind) and not isinstance(result, list):
-        parts = zip(kind, _parts(result, kind, what), strict=True)
-        fields = [as_column(part, f.type, rows, device, f"Field {f.name!r}") for f, part in parts]
-        return pa.StructArray.from_arrays(fields, fields=list(kind))
-    values = _on_host(result, device, what)
-    if result is np.ma.masked and rows == 1:
-        values = [None]
-    if rows == 1:
-        values = _unsqueezed(values, kind)
-    sized = getattr(values, "ndim", isinstance(values, Sized) and type(values) not in _SCALARS)
-    if (count := len(values) if sized else 0) != rows:
-        raise DataError(f"{what} has {count} rows for a batch of {rows}. Return one for each.")
-    try:
-        if not isinstance(values, np.ndarray) or values.dtype == object:
-            return _from_objects(values, kind, device, what)
+@dataclasses.dataclass(frozen=True)
+class Converter:
+    device: Device
+    zone: str = "UTC"
+
+    def answer(self, result: Any, kind: pa.DataType, rows: int) -> Answer:
+        """Raises DataError for a wrong count, and DeviceMismatchError for another device."""
+        return self._answer(result, pa.field("", kind), rows, _WHAT)
+
+    def _answer(self, result: Any, field: pa.Field, rows: int, what: str) -> Answer:
+        kind, by_rows = field.type, isinstance(result, list | pa.Array) or _rank(result) == 1
+        if pa.types.is_struct(kind) and not is_vector(kind) and not by_rows:
+            parts = zip(_fields_of(result, kind), kind, strict=True)
+            answers = [self._answer(part, f, rows, f"Field {f.name!r}") for part, f in parts]
+            errors = {row: text for each in answers[::-1] for row, text in each.errors.items()}
+            bad = pa.array(np.isin(np.arange(rows), list(errors))) if errors else None
+            columns = [each.results for each in answers]
+            return Answer(pa.StructArray.from_arrays(columns, fields=list(kind), mask=bad), errors)
+        values = self._on_host(result)
+        if rows == 1:
+            values = [None] if result is np.ma.masked else _unsqueezed(values, kind)
+        sized = isinstance(values, list | pa.Array)
+        if (count := len(values) if sized or _rank(values) else 0) != rows:
+            raise DataError(f"{what} has {count} rows for a batch of {rows}. Return one for each.")
         # Arrow would keep a view, and a model may reuse its output buffer for the next batch.
-        return to_arrow(
-            values.copy() if formats.location(result) in (None, "cpu") else values, kind
+        if isinstance(values, np.ndarray) and formats.location(result) in (None, "cpu"):
+            values = values.copy()
+        return self._what_fits(values, field, what)
+
+    def _what_fits(self, values: Any, field: pa.Field, what: str) -> Answer:
+        """The model is not asked again: only the conversion goes by halves."""
+        try:
+            return Answer(self._array(values, field), {})
+        except _MISFITS as error:
+            text = f"{what} is not of the declared type: {str(error).rstrip('.')}."
+        if not (half := len(values) // 2):
+            misfit = DataError(f"{text} Correct the model, or `returns`.")
+            return Answer(pa.nulls(1, field.type), {0: failures.message(misfit)})
+        halves = values[:half], values[half:]
+        return Answer.joined([self._what_fits(each, field, what) for each in halves])
+
+    def _array(self, values: Any, field: pa.Field) -> pa.Array:
+        if isinstance(values, np.ndarray) and values.dtype != object:
+            array = to_arrow(values, field.type, self.zone)
+        elif not isinstance(values, pa.Array):
+            array = self._from_objects(values, field.type)
+        elif pa.types.is_nested(values.type) and values.type != field.type:
+            array = self._from_objects(values.to_pylist(), field.type)
+        else:
+            array = pa.concat_arrays([exact.cast(values, field.type, self.zone)])  # a copy
+        return _allowed(array, field)
+
+    def _from_objects(self, values: Any, kind: pa.DataType) -> pa.Array:
+        """Level by level: given the type at once, Arrow would cut fractions and split texts."""
+        if is_vector(kind):
+            return _dense_vectors(self._from_objects(values, kind["values"].type), kind)
+        nested, is_struct = pa.types.is_nested(kind), pa.types.is_struct(kind)
+        items = list(values) if is_struct else list(map(self._on_host, values))
+        if not nested:
+            items = [_single(item) if isinstance(item, np.ndarray) else item for item in items]
+        present = np.array([not _is_null(item, nested) for item in items], bool)
+        items = [item for item, here in zip(items, present, strict=True) if here]
+        if is_struct:
+            table = [_fields_of(item, kind) for item in items]
+            fields = [self._array([row[n] for row in table], f) for n, f in enumerate(kind)]
+            return among_nulls(pa.StructArray.from_arrays(fields, fields=list(kind)), present)
+        made = self._lists(items, kind) if nested else exact.from_objects(items, kind, self.zone)
+        return among_nulls(made, present)
+
+    def _lists(self, items: list[Any], kind: pa.DataType) -> pa.Array:
+        if is_map := pa.types.is_map(kind):
+            items = [list(item.items()) if isinstance(item, Mapping) else item for item in items]
+        if any(np.isscalar(item) or isinstance(item, (Mapping, *_TEXT)) for item in items):
+            raise TypeError(f"single values do not fit the type {kind}")
+        if items and all(isinstance(item, np.ndarray) and item.dtype != object for item in items):
+            rows = (np.atleast_1d(item)[None] for item in items)
+            return pa.concat_arrays([to_arrow(row, kind, self.zone) for row in rows])
+        offsets = pa.array(np.cumsum([0, *map(len, items)]), pa.int32())
+        elements = [element for item in items for element in item]
+        if not is_map:
+            return pa.ListArray.from_arrays(offsets, self._array(elements, kind.value_field), kind)
+        pairs = self._array(
+            elements, pa.field("", pa.struct([kind.key_field, kind.item_field]), False)
         )
-    except (TypeError, pa.ArrowException) as error:
-        raise DataError(
-            f"{what} is not of the declared type: {error}. Correct `returns`."
-        ) from None
+        return pa.MapArray.from_arrays(offsets, *pairs.flatten()).cast(kind)
+
+    def _on_host(self, value: Any) -> Any:
+        if type(value) in _SCALARS or isinstance(value, list | np.generic | pa.Array):
+            return value
+        if isinstance(value, enum.Enum | pa.Scalar):
+            return value.value if isinstance(value, enum.Enum) else value.as_py()
+        if _is_null(value):
+            return None
+        if isinstance(value, Iterator | Sequence | ValuesView) and not isinstance(value, _TEXT):
+            return list(value)
+        if isinstance(value, pa.ChunkedArray):
+            return value.combine_chunks()
+        if hasattr(value, "isna") and value.ndim == 1:  # pandas', where a NaN too is a null
+            if value.dtype != object:
+                return self._on_host(pa.array(value, from_pandas=True))
+            return [None if null else item for item, null in zip(value, value.isna(), strict=True)]
+        remedy = "Return it where it was computed, or as NumPy."
+        formats.require_within_task(self.device, value, _WHAT, remedy)
+        value = formats.download(value)
+        if dense := getattr(value, "toarray", getattr(value, "toArray", None)):  # SciPy's; Spark's
+            return dense()
+        if hasattr(value, "isna") and not all(isinstance(t, np.dtype) for t in value.dtypes):
+            value = value.astype(object)  # NumPy would round integers that have nulls
+        return np.asanyarray(value) if hasattr(value, "__array__") else value
 
 
-def to_arrow(values: NDArray[Any], kind: pa.DataType) -> pa.Array:
+def to_arrow(values: NDArray[Any], kind: pa.DataType, zone: str = "UTC") -> pa.Array:
     """Rows of any rank as the Arrow type; surplus axes are flattened into the innermost array."""
     if is_vector(kind):
-        return _dense_vectors(to_arrow(values, _DOUBLES), kind)
+        return _dense_vectors(to_arrow(values, kind["values"].type), kind)
     if not is_list(kind):
         if values.size != len(values):
             raise TypeError(f"rows of shape {values.shape[1:]} do not fit the type {kind}")
-        mask = np.ma.getmaskarray(values).reshape(-1) if np.ma.is_masked(values) else None
-        return _cast(pa.array(np.ascontiguousarray(values).reshape(-1), mask=mask), kind)
+        return exact.cast(exact.from_numpy(values), kind, zone)
     if values.ndim < 2:
         raise TypeError(f"single values do not fit the type {kind}")
     if is_list(kind.value_type) or is_vector(kind.value_type):
-        length, elements = values.shape[1], values.reshape(-1, *values.shape[2:])
+        length = values.shape[1]
+        elements = values.reshape(len(values) * length, *values.shape[2:])
     else:
         length, elements = int(np.prod(values.shape[1:])), values.reshape(-1)
     offsets = pa.array(np.arange(len(values) + 1) * length, pa.int32())
-    return pa.ListArray.from_arrays(offsets, to_arrow(elements, kind.value_type), kind)
+    inner = _allowed(to_arrow(elements, kind.value_type, zone), kind.value_field)
+    return pa.ListArray.from_arrays(offsets, inner, kind)
 
 
-def _parts(value: Any, kind: pa.DataType, what: str) -> list[Any]:
+def among_nulls(array: pa.Array, present: NDArray[np.bool_]) -> pa.Array:
+    return array if present.all() else array.take(pa.array(np.cumsum(present) - 1, mask=~present))
+
+
+def _fields_of(value: Any, kind: pa.DataType) -> list[Any]:
     """A struct's fields, in order, from one row or from a batch of columns."""
     names = [field.name for field in kind]
-    if sorted(own := getattr(value, "_fields", getattr(value, "__fields__", ()))) == sorted(names):
-        value = dict(zip(own, value, strict=True))  # a named tuple or a Row
-    if isinstance(value, tuple) and len(value) == len(names):
-        return list(value)
-    keyed = isinstance(value, Mapping) or hasattr(value, "iloc")
-    if not keyed or not all(name in value for name in names):
-        raise DataError(
-            f"{what} must be a dict or a tuple with the fields {names}, or a list of one for each "
-            "row. Correct it, or `returns`."
-        )
-    return [value[name] for name in names]
+    if isinstance(value, tuple):
+        own = getattr(value, "_fields", getattr(value, "__fields__", ()))  # a named tuple or a Row
+        if set(names) <= set(own):
+            return [value[list(own).index(name)] for name in names]
+        if len(value) == len(names):
+            return list(value)
+    elif isinstance(value, Mapping) or hasattr(value, "iloc"):
+        if all(name in value for name in names):
+            return [value[name] for name in names]
+    elif _is_record(type(value)) and all(hasattr(value, name) for name in names):
+        return [getattr(value, name) for name in names]
+    raise DataError(
+        f"A struct must be a dict, tuple, dataclass or Pydantic object with the fields {names}, as "
+        f"`returns` says, and not {value!r:.120}."
+    )
 
 
-def _on_host(value: Any, device: Device, what: str) -> Any:
-    if value is np.ma.masked:
-        return None
-    if type(value) in _SCALARS or isinstance(value, list | pa.Array | pa.ChunkedArray):
-        return value
-    remedy = "Return it where it was computed, or as NumPy."
-    formats.require_within_task(device, value, what, remedy)
-    value = formats.download(value)
-    if dense := getattr(value, "toarray", getattr(value, "toArray", None)):  # SciPy's; Spark ML's
-        return dense()
-    is_array = hasattr(value, "__array__") and not (hasattr(value, "iloc") and value.ndim == 1)
-    return np.asanyarray(value) if is_array else value
+def _is_record(kind: type) -> bool:
+    return any(
+        hasattr(kind, name) for name in ("__dataclass_fields__", "model_fields", "__fields__")
+    )
 
 
 def _unsqueezed(values: Any, kind: pa.DataType) -> Any:
     """A batch of one, with the first axis that squeeze() took from it."""
-    rank = 0
+    rank, values = 0, np.asarray(values) if isinstance(values, np.generic) else values
     while is_list(kind):
         rank, kind = rank + 1, kind.value_type
     rank += is_vector(kind)
@@ -108,44 +198,25 @@ def _unsqueezed(values: Any, kind: pa.DataType) -> Any:
     return [values] if is_row or type(values) in _SCALARS - {type(None)} else values
 
 
-def _from_objects(values: Any, kind: pa.DataType, device: Device, what: str) -> pa.Array:
-    """Level by level: given the type at once, Arrow would cut fractions and split texts."""
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _cast(pa.chunked_array([values]).combine_chunks(), kind)
-    if is_vector(kind):
-        return _dense_vectors(_from_objects(values, _DOUBLES, device, what), kind)
-    items = [_on_host(item, device, what) for item in values]
-    if not (is_list(kind) or pa.types.is_struct(kind)):
-        items = [_single(item) if isinstance(item, np.ndarray) else item for item in items]
-        plain = numeric_dtype(kind) is not None or pa.types.is_string(kind)
-        return _cast(pa.array(items), kind) if plain else pa.array(items, kind)
-    absent = pa.array([item is None for item in items], pa.bool_())
-    if pa.types.is_struct(kind):
-        blank = [None] * kind.num_fields
-        table = [blank if item is None else _parts(item, kind, what) for item in items]
-        fields = [
-            _from_objects([row[n] for row in table], field.type, device, what)
-            for n, field in enumerate(kind)
-        ]
-        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=absent)
-    present = [item for item in items if item is not None]
-    if any(type(item) in _SCALARS or isinstance(item, Mapping) for item in present):
-        raise TypeError(f"single values do not fit the type {kind}")
-    if present and all(isinstance(item, np.ndarray) and item.dtype != object for item in present):
-        lists = pa.concat_arrays([to_arrow(np.atleast_1d(item)[None], kind) for item in present])
-    else:
-        offsets = pa.array(np.cumsum([0, *map(len, present)]), pa.int32())
-        elements = [element for item in present for element in item]
-        inner = _from_objects(elements, kind.value_type, device, what)
-        lists = pa.ListArray.from_arrays(offsets, inner, kind)
-    missing = absent.to_numpy(zero_copy_only=False)
-    return lists.take(pa.array(np.cumsum(~missing) - 1, mask=missing))
+def _rank(value: object) -> int:
+    return getattr(value, "ndim", 0)
+
+
+def _is_null(value: object, or_nan: bool = False) -> bool:
+    is_nan = or_nan and isinstance(value, float) and value != value
+    return value is None or is_nan or type(value).__name__ in _NULLS
 
 
 def _single(value: NDArray[Any]) -> object:
     if value.size != 1:
         raise TypeError(f"rows of shape {value.shape} are not single values")
-    return value.reshape(()).tolist()  # None if it is masked
+    return value.reshape(())[()]
+
+
+def _allowed(array: pa.Array, field: pa.Field) -> pa.Array:
+    if array.null_count and not field.nullable:
+        raise TypeError(f"{field.name or 'an entry'} cannot be null")
+    return array
 
 
 def _dense_vectors(lists: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -153,13 +224,5 @@ def _dense_vectors(lists: pa.Array, kind: pa.DataType) -> pa.Array:
         raise TypeError("a vector cannot hold a null; give NaN, or None for the whole row")
     dense = pa.array(np.ones(len(lists), np.int8))
     unused = [pa.nulls(len(lists), kind[name].type) for name in ("size", "indices")]
-    fields = [dense, *unused, lists.cast(kind["values"].type)]
+    fields = [dense, *unused, lists]
     return pa.StructArray.from_arrays(fields, fields=list(kind), mask=lists.is_null())
-
-
-def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    result = array.cast(kind)
-    is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-    if is_number and pa.types.is_boolean(kind) and result.cast(array.type) != array:
-        raise TypeError("numbers other than 0 and 1 do not fit the type boolean")
-    return result

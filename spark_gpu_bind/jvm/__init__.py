@@ -6,5 +6,6 @@
       JAVA_HOME at home/                      plugin/MaskPlugin checks the mask,
     plugin/Refusals fails the jobs  <-------    and reports a refusal
 
-home/plugin.jar is built from plugin/ by scripts/build-plugin.py.
+home/plugin.jar is built from plugin/ by scripts/build-plugin.py. java_parts.py compiles parts/
+for the Spark that is running.
 """

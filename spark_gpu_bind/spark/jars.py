@@ -1,5 +1,6 @@
 """Compile Java in the driver's JVM, and add the result to a running application."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from pyspark.sql import SparkSession
@@ -34,3 +35,12 @@ def add_jar(spark: SparkSession, jar: Path) -> None:
         loader = loader.getParent()
     loader.addURL(view.java.io.File(str(jar)).toURI().toURL())
     spark.sparkContext._jsc.addJar(jar.as_uri())
+
+
+def install_rules(spark: SparkSession, name: str, sessions: Iterable[SparkSession]) -> None:
+    """In those of the sessions that belong to the same application as `spark`."""
+    loader = jvm(spark).java.lang.Thread.currentThread().getContextClassLoader()
+    rules = loader.loadClass(f"spark_gpu_bind.{name}").newInstance()
+    for session in sessions:
+        if getattr(session, "_sc", None) is spark.sparkContext:
+            rules.install(session._jsparkSession)

@@ -6,10 +6,12 @@ import importlib
 import os
 import runpy
 import sys
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import IO, Any
 
+import pyspark.accumulators
 import pyspark.daemon
 import pyspark.util
 
@@ -18,6 +20,7 @@ from spark_gpu_bind.spark.version import spark_version
 
 # Runs one task, given the streams from and to the JVM.
 WorkerMain = Callable[[Any, Any], None]
+_accumulators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def replace_main(replacement: WorkerMain) -> WorkerMain:
@@ -76,6 +79,13 @@ def adopt_broadcasts(paths: dict[int, str]) -> None:
         del registry[broadcast]
     for broadcast, path in paths.items():
         registry.setdefault(broadcast, module.Broadcast(path=path))._path = path
+
+
+def count_in_this_task(accumulator: Any) -> None:
+    """A warm model adds to an earlier task's copy of an accumulator, which Spark has forgotten."""
+    kept = _accumulators.setdefault(accumulator.aid, accumulator)
+    kept._value = accumulator._value
+    pyspark.accumulators._accumulatorRegistry.update({accumulator.aid: kept})
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from spark_gpu_bind.storage.systems import explaining
 log = logs.logger(__name__)
 
 
-class Checkpoint(NamedTuple):
+class BoosterCheckpoint(NamedTuple):
     """A job's newest state. `failed` is false if the job is running, or its driver was killed."""
 
     job: str
@@ -46,7 +46,7 @@ class Checkpoints:
         self._key, self._saved = key, 0
         self._known: dict[str, list[str]] = {self.job: []}  # each job's files
 
-    def of_other_jobs(self) -> list[Checkpoint]:
+    def of_other_jobs(self) -> list[BoosterCheckpoint]:
         """The newest whole checkpoint of each other job with this key."""
         system, found = self.place.system, []
         pattern = re.compile(rf"{self._key}-(\w+)(-\d+-\w+\.checkpoint|\.failed)")
@@ -59,7 +59,9 @@ class Checkpoints:
                 for name in (name for name in names if name.endswith(".checkpoint")):
                     data = system.read(f"{self.place.path}/{name}")
                     if data is not None and name.endswith(f"-{_digest(data)}.checkpoint"):
-                        found.append(Checkpoint(job, data, f"{self._key}-{job}.failed" in names))
+                        found.append(
+                            BoosterCheckpoint(job, data, f"{self._key}-{job}.failed" in names)
+                        )
                         break
                     log.debug("Passing over %s, which is not whole", name)
         self._known |= jobs

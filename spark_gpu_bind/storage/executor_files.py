@@ -1,6 +1,6 @@
 """A rank's way to any Hadoop file system: through its own executor's JVM, and not the driver.
 
-jvm/rows/FileServer.java is the other end. So ranks need no libhdfs, and no keys of their own.
+jvm/parts/files/ is the other end. So ranks need no libhdfs, and no keys of their own.
 """
 
 import contextlib

@@ -40,7 +40,7 @@ class Part(TypedDict):
     passes: Any  # where its batches stood
 
 
-class Checkpoint(NamedTuple):
+class GangCheckpoint(NamedTuple):
     name: str
     parts: list[Part]
 
@@ -56,7 +56,7 @@ class GangCheckpoints(NamedTuple):
     files: Files
     path: str
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self) -> GangCheckpoint | None:
         with explaining("read", self.location):
             return next(filter(None, map(self._complete, self._newest_first())), None)
 
@@ -70,7 +70,9 @@ class GangCheckpoints(NamedTuple):
             form = states.dump(state, cast(IO[bytes], digesting))
         return form, digesting.digest.hexdigest()
 
-    def read(self, checkpoint: Checkpoint, rank: int, device: Device, scratch: str | None) -> Any:
+    def read(
+        self, checkpoint: GangCheckpoint, rank: int, device: Device, scratch: str | None
+    ) -> Any:
         part, path = checkpoint.parts[rank], f"{self.path}/{checkpoint.name}"
         with tempfile.NamedTemporaryFile(dir=scratch) as file:
             with explaining("read", self.location):
@@ -84,7 +86,7 @@ class GangCheckpoints(NamedTuple):
             file.seek(0)
             return states.load(file.file, part["form"], device)
 
-    def complete(self, checkpoint: Checkpoint) -> None:
+    def complete(self, checkpoint: GangCheckpoint) -> None:
         """Make it the latest, and then delete all but the newest few that are complete."""
         record = json.dumps({"format": FORMAT, "ranks": checkpoint.parts})
         with explaining("write", self.location):
@@ -101,7 +103,7 @@ class GangCheckpoints(NamedTuple):
     def _newest_first(self) -> list[str]:
         return sorted(filter(_NAME.fullmatch, self.files.names(self.path)), reverse=True)
 
-    def _complete(self, name: str) -> Checkpoint | None:
+    def _complete(self, name: str) -> GangCheckpoint | None:
         try:
             record = json.loads(self.files.read(f"{self.path}/{name}/{_COMPLETE}") or b"")
         except ValueError:
@@ -111,7 +113,7 @@ class GangCheckpoints(NamedTuple):
                 f"The checkpoint in {self.location} has format {record['format']}, and this "
                 f"spark-gpu-bind reads format {FORMAT}. Upgrade it."
             )
-        return Checkpoint(name, record["ranks"])
+        return GangCheckpoint(name, record["ranks"])
 
 
 class _Digesting:

@@ -17,7 +17,7 @@ PathLike = str | os.PathLike[str]
 _URI = re.compile(r"(?s)(?P<scheme>[A-Za-z][\w+.-]*):(?://(?P<host>[^/?]*)|(?=/))(?P<path>.*)")
 
 
-class Place(NamedTuple):
+class StoredFolder(NamedTuple):
     """A folder: `path` on `system`, which the user called `location`."""
 
     location: str
@@ -25,7 +25,7 @@ class Place(NamedTuple):
     path: str
 
 
-def locate(given: PathLike, spark: SparkSession | None) -> Place:
+def locate(given: PathLike, spark: SparkSession | None) -> StoredFolder:
     """Find the file system and the folder that a path or a URI names.
 
     Args:
@@ -41,7 +41,7 @@ def locate(given: PathLike, spark: SparkSession | None) -> Place:
         classic = None if spark is None or driver_internals.is_connect(spark) else spark
         system, path = _open(location, classic)
     log.debug("The folder %s is reached through %s", path, type(system).__name__)
-    return Place(location, system, path.rstrip("/") or "/")
+    return StoredFolder(location, system, path.rstrip("/") or "/")
 
 
 def is_remote(given: PathLike) -> bool:

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Iterator
 
 from spark_gpu_bind import logs, processes
-from spark_gpu_bind.storage.locations import Place
+from spark_gpu_bind.storage.locations import StoredFolder
 
 log = logs.logger(__name__)
 ABANDONED_SECONDS = 600  # a claim is then taken for that of a dead process
@@ -27,28 +27,28 @@ _held: set[str] = set()  # this process's claims that are in use
 
 
 @contextlib.contextmanager
-def turn_to_write(place: Place) -> Iterator[None]:
+def turn_to_write(folder: StoredFolder) -> Iterator[None]:
     """Wait until no other thread, process or host is writing in the folder, and keep them out."""
-    system, pid, pause = place.system, os.getpid(), 0.01
+    system, pid, pause = folder.system, os.getpid(), 0.01
     warn_at = time.monotonic() + _WARN_AFTER_SECONDS
     while True:
         own = f"{_PREFIX}-{_host()}-{pid}-{processes.start_time(pid)}-{uuid.uuid4().hex[:12]}"
         _held.add(own)
         try:
-            system.write(f"{place.path}/{own}", b"")
-            others = [n for n in system.names(place.path) if n != own and CLAIM.fullmatch(n)]
-            if not (busy := [name for name in others if not _removed_if_dead(place, name, own)]):
+            system.write(f"{folder.path}/{own}", b"")
+            others = [n for n in system.names(folder.path) if n != own and CLAIM.fullmatch(n)]
+            if not (busy := [name for name in others if not _removed_if_dead(folder, name, own)]):
                 yield
                 return
         finally:
             _held.discard(own)
             with contextlib.suppress(Exception):  # it expires, and must not hide the outcome
-                system.delete(f"{place.path}/{own}")
-        log.debug("Waiting to write in %s, which is claimed by %s", place.path, busy)
+                system.delete(f"{folder.path}/{own}")
+        log.debug("Waiting to write in %s, which is claimed by %s", folder.path, busy)
         if time.monotonic() > warn_at:
             warn_at = math.inf
             warnings.warn(
-                f"Waiting for another save to {place.location}, for up to {ABANDONED_SECONDS} s. "
+                f"Waiting for another save to {folder.location}, for up to {ABANDONED_SECONDS} s. "
                 f"If that save was killed, delete {busy[0]} there.",
                 stacklevel=2,
             )
@@ -60,15 +60,15 @@ def _host() -> str:
     return hashlib.sha256(processes.pid_space().encode()).hexdigest()[:12]
 
 
-def _removed_if_dead(place: Place, claim: str, own: str) -> bool:
+def _removed_if_dead(folder: StoredFolder, claim: str, own: str) -> bool:
     owner = CLAIM.fullmatch(claim)
     assert owner
     pid = int(owner["pid"])
-    then, now = (place.system.modified(f"{place.path}/{name}") for name in (claim, own))
+    then, now = (folder.system.modified(f"{folder.path}/{name}") for name in (claim, own))
     dead = then is not None and now is not None and now - then > ABANDONED_SECONDS
     if owner["host"] == _host():
         dead |= str(processes.start_time(pid)) != owner["start"]
         dead |= pid == os.getpid() and claim not in _held  # the store was down when it ended
     if dead:
-        place.system.delete(f"{place.path}/{claim}")
+        folder.system.delete(f"{folder.path}/{claim}")
     return dead

@@ -23,7 +23,7 @@ _ROLES_BY_NAME: dict[str, ProcessRole] = {FRONT_NAME: "front", WORKER_NAME: "wor
 def own_processes() -> dict[int, ProcessRole]:
     """This process's living descendants, each with its role."""
     found = {}
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+    for pid in processes.all_pids():
         lineage = list(processes.lineage(pid))
         if os.getpid() in lineage[1:] and processes.start_time(pid) is not None:
             found[pid] = _role(pid, lineage[1])

@@ -14,7 +14,7 @@ from spark_gpu_bind.devices.gpu import Gpu, Inventory
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.executor import timeline
 from spark_gpu_bind.executor.folder import ExecutorFolder
-from spark_gpu_bind.executor.pool.registry import IDLE, Pool, WorkerEntry
+from spark_gpu_bind.executor.pool.registry import Family, Pool, State, WorkerEntry
 from spark_gpu_bind.executor.sampling import metrics, usage
 from spark_gpu_bind.executor.sampling.holds import Holds
 from spark_gpu_bind.executor.sampling.records import Sample, StageUsage
@@ -99,7 +99,12 @@ def test_a_look_just_as_a_task_ends_neither_loses_nor_adds_time(
     folder.inventory = Inventory((Gpu(0, "a", "card"),))
     pool, holds, totals = Pool(folder), Holds(folder), UsageTotals(since=0)
     worker = WorkerEntry(
-        "1", "d", str(os.getpid()), str(processes.start_time(os.getpid())), "7", "3"
+        Family("1", "d"),
+        str(os.getpid()),
+        str(processes.start_time(os.getpid())),
+        State.BUSY,
+        "7",
+        "3",
     )
     pool.listen(worker).close()
     now = start = pool.in_state_since(worker)
@@ -108,7 +113,7 @@ def test_a_look_just_as_a_task_ends_neither_loses_nor_adds_time(
             now += 1
             totals.add(now, holds.look(now), {})
         elif step == "idle":
-            pool.move(worker, IDLE)
+            pool.move(worker, State.IDLE)
         elif step == "record":
             timeline.append(folder, timeline.TaskRecord(3, 0, 7, 1, ["a"], start, start + seconds))
         else:

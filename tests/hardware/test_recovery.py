@@ -1,26 +1,22 @@
 """What the frameworks really raise when memory runs out, or a kernel breaks the context."""
 
 import pytest
-from harness import last_json, python
+from harness import ROOT, last_json, python
 
 pytestmark = pytest.mark.hardware
 TASK = """
-import json, pyarrow as pa, spark_gpu_bind as sgb
-from spark_gpu_bind.inference.arguments import ColumnShapes
-from spark_gpu_bind.inference.pipeline import score
-from spark_gpu_bind.inference.recovery import BadRows
-from spark_gpu_bind.inference.user_model import UserModel
+import json, sys, spark_gpu_bind as sgb
+sys.path.append({tests!r})
+from scoring import scorer, task
 sgb.bind_process()
 import {library}
 sizes = []
 def model(ids):
     sizes.append(len(ids))
     {body}
-policy = BadRows(max_share=1, report=True)
-scorer = UserModel(lambda _: model, pa.int64(), "{library}", 8, ColumnShapes(None, False), "key", ["id"], policy)
+user_model = scorer(lambda _: model, 8, format="{library}", max_share=1, report=True)
 try:
-    batches = score(scorer, True, False, iter([[pa.array(range(16))]]))
-    outcome = [row["result"] for batch in batches for row in batch.to_pylist()]
+    outcome = [row["result"] for row in task(user_model, [range(16)], on_gpu=True)]
 except sgb.GpuBindError as error:
     outcome = f"{{type(error).__name__}}: {{error}}"
 print(json.dumps([outcome, sizes]))
@@ -34,11 +30,15 @@ A_TERABYTE_PAST_TWO_ROWS = {
 @pytest.mark.parametrize("library", A_TERABYTE_PAST_TWO_ROWS)
 def test_batches_shrink_until_they_fit(library):
     body = A_TERABYTE_PAST_TWO_ROWS[library]
-    outcome, sizes = last_json(python(TASK.format(library=library, body=body)))
+    outcome, sizes = last_json(
+        python(TASK.format(tests=str(ROOT / "tests"), library=library, body=body))
+    )
     assert (outcome, sizes) == (list(range(16)), [8, 4] + [2] * 8)
 
 
 def test_a_device_side_assert_ends_the_task():
     body = "return ids[ids + 99].cpu().numpy()"
-    outcome, sizes = last_json(python(TASK.format(library="torch", body=body)))
+    outcome, sizes = last_json(
+        python(TASK.format(tests=str(ROOT / "tests"), library="torch", body=body))
+    )
     assert outcome.startswith("CudaError") and "can do no more work" in outcome and sizes == [8]

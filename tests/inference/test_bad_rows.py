@@ -1,19 +1,15 @@
 import os
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import types as T
+from scoring import scored
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import DataError, SettingError
-from spark_gpu_bind.inference.arguments import ColumnShapes
-from spark_gpu_bind.inference.pipeline import score
-from spark_gpu_bind.inference.recovery import BadRows
-from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.testing import hold_gpu_memory, touch_gpu
 
 NOT_A_NUMBER = "ValueError: invalid literal for int() with base 10: 'x'"
@@ -21,15 +17,6 @@ NOT_A_NUMBER = "ValueError: invalid literal for int() with base 10: 'x'"
 
 def parse(texts):
     return [int(text) for text in texts]
-
-
-def scored(model, values, batch_size=None, shapes=None, **policy):
-    """One task's results, on the CPU and without Spark."""
-    columns = ColumnShapes(shapes, False)
-    arguments = ("numpy", batch_size, columns, object(), ["text"], BadRows(**policy))
-    scorer = UserModel(lambda _: model, pa.int64(), *arguments)
-    results = score(scorer, False, False, iter([[pa.array(values)]]))
-    return [row for batch in results for row in batch.to_pylist()]
 
 
 @given(st.lists(st.sampled_from([None, "x"]) | st.integers(0, 99).map(str)), st.integers(1, 20))

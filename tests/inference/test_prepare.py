@@ -7,21 +7,16 @@ from collections import UserDict
 import numpy as np
 import pyarrow as pa
 import pytest
+import scoring
 from harness import eventually
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pyspark import cloudpickle
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.driver.preflight import CoreShare
 from spark_gpu_bind.errors import DataError, ScoringError, SettingError
-from spark_gpu_bind.inference.arguments import ColumnShapes
-from spark_gpu_bind.inference.parcels import Parcel, Sealed
+from spark_gpu_bind.inference.parcels import Parcel
 from spark_gpu_bind.inference.pieces import Cutter
-from spark_gpu_bind.inference.pipeline import score
-from spark_gpu_bind.inference.preparation import Preparation
-from spark_gpu_bind.inference.recovery import BadRows
-from spark_gpu_bind.inference.user_model import UserModel
 
 NOT_A_NUMBER = "ValueError: invalid literal for int() with base 10: 'x'"
 
@@ -30,17 +25,8 @@ def parse(texts):
     return np.array([int(text) for text in texts])
 
 
-def task(prepare, load, batches, batch_size=None, **policy):
-    """One task's results, with two preparers, on the CPU and without Spark."""
-    preparation = Preparation(Sealed(None, cloudpickle.dumps(prepare)), 2)
-    arguments = (batch_size, ColumnShapes(None, False), object(), ["text"], BadRows(**policy))
-    scorer = UserModel(load, pa.int64(), "numpy", *arguments, preparation)
-    results = score(scorer, False, False, ([pa.array(batch)] for batch in batches))
-    return (row for batch in results for row in batch.to_pylist())
-
-
-def scored(prepare, model, values, batch_size=None, **policy):
-    return list(task(prepare, lambda _: model, [values], batch_size, **policy))
+def scored(prepare, model, values, batch_size=None, **options):
+    return scoring.scored(model, values, batch_size, prepare=prepare, **options)
 
 
 def with_slow_load(prepare, rows, wanted):
@@ -52,7 +38,8 @@ def with_slow_load(prepare, rows, wanted):
         time.sleep(0.2)  # in which a task without a limit would read on
         return lambda batch: seen.append(len(read)) or batch[:, 0]
 
-    return task(prepare, load, (read.append(n) or [n] for n in range(rows)), 1), seen
+    batches = (read.append(n) or [n] for n in range(rows))
+    return scoring.task(scoring.scorer(load, 1, prepare=prepare), batches), seen
 
 
 @settings(max_examples=40)
@@ -171,7 +158,9 @@ def test_batches_that_are_padded_to_their_longest_row_are_soon_prepared_whole():
 
 
 def test_without_reports_the_error_shows_the_row_and_the_traceback():
-    with pytest.raises(ScoringError, match=r"(?s)in parse.*prepare raises this .* text = 'x'"):
+    with pytest.raises(
+        ScoringError, match=r"(?s)prepare failed.*in parse.*raises this .* text = 'x'"
+    ):
         scored(parse, lambda n: n, ["1"] * 70 + ["x"] + ["2"] * 5)
 
 

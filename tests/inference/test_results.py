@@ -10,7 +10,7 @@ from pyspark.sql import Row
 
 from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.errors import DataError, DeviceMismatchError
-from spark_gpu_bind.inference.results import as_column
+from spark_gpu_bind.inference.results import Converter
 from spark_gpu_bind.spark.arrow_types import arrow_type
 
 FLOATS, VECTOR = pa.list_(pa.float32()), arrow_type(VectorUDT())
@@ -24,8 +24,9 @@ def dense(*values):
 
 
 def converted(result, kind, rows):
-    column = as_column(result, kind, rows, CPU)
-    assert column.type == kind
+    column, errors = Converter(CPU).answer(result, kind, rows)
+    assert column.type == kind and not errors
+    column.validate(full=True)
     return column.to_pylist()
 
 
@@ -99,14 +100,14 @@ def test_a_result_that_fits_its_declared_type_is_converted(result, kind, expecte
     ],
 )
 def test_a_result_that_would_change_its_meaning_is_refused(result, kind):
-    with pytest.raises(DataError, match="`returns`"):
-        as_column(result, kind, 2, CPU)
+    column, errors = Converter(CPU).answer(result, kind, 2)
+    assert column.null_count == 2 and ["`returns`" in errors[n] for n in (0, 1)] == [True] * 2
 
 
 @pytest.mark.parametrize(("result", "rows"), [(2.0, 2), ("ab", 2), (np.ones(2), 1), (None, 1)])
 def test_a_wrong_number_of_rows_is_refused(result, rows):
     with pytest.raises(DataError, match=f"for a batch of {rows}"):
-        as_column(result, pa.string() if isinstance(result, str) else pa.float32(), rows, CPU)
+        converted(result, pa.string() if isinstance(result, str) else pa.float32(), rows)
 
 
 @pytest.mark.torch
@@ -118,4 +119,4 @@ def test_lists_of_tensors_are_converted_and_their_device_is_checked():
     assert converted(list(torch.arange(2)), pa.int32(), 2) == [0, 1]
     assert converted([{"a": torch.tensor(1), "b": torch.tensor([3])}], PAIR, 1) == PAIRS[:1]
     with pytest.raises(DeviceMismatchError, match="is on meta"):
-        as_column([torch.ones(1, device="meta")], FLOATS, 1, CPU)
+        converted([torch.ones(1, device="meta")], FLOATS, 1)

@@ -1,15 +1,16 @@
 """The line of batches in front of a shared model, without Spark."""
 
 import numpy as np
-import pyarrow as pa
 import pytest
+from scoring import scorer
 
 from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.data.formats import NumpyFormat
-from spark_gpu_bind.inference.arguments import Arguments, ColumnShapes
-from spark_gpu_bind.inference.recovery import BadRows, LoadedModel
-from spark_gpu_bind.inference.shared.waiting import ServedModel, WaitingBatches
-from spark_gpu_bind.inference.user_model import UserModel
+from spark_gpu_bind.inference.arguments import Arguments
+from spark_gpu_bind.inference.loaded import leave
+from spark_gpu_bind.inference.model import Model
+from spark_gpu_bind.inference.shared import Opening
+from spark_gpu_bind.inference.shared.waiting import WaitingBatches
 
 
 class EarlyCopies(NumpyFormat):
@@ -31,12 +32,16 @@ def test_a_batch_is_either_copied_early_or_joined_with_others(sizes, calls, copi
         called.append(len(numbers))
         return numbers
 
-    called, line, columns = [], WaitingBatches(), ColumnShapes(None, False)
-    scorer = UserModel(lambda _: model, pa.int64(), "numpy", 10, columns, "", None, BadRows())
-    served = ServedModel(scorer, EarlyCopies(), LoadedModel(model))
+    called, line = [], WaitingBatches(lambda _, work: work())
+    task = Opening(scorer(lambda _: model, 10), None, 1)
+    served = Model(task.scorer, CPU)
+    served.target = EarlyCopies()
     batches = [np.full(size, n) for n, size in enumerate(sizes)]
-    answers = [line.add(served, Arguments(len(rows), [rows]), True) for rows in batches]
+    answers = [line.add(served, task, Arguments(len(rows), [rows]), True) for rows in batches]
     for _ in answers:
         line.score_next()
-    assert [answer.result().to_pylist() for answer in answers] == [b.tolist() for b in batches]
+    leave()
+    assert [answer.result().results.to_pylist() for answer in answers] == [
+        b.tolist() for b in batches
+    ]
     assert (called, served.target.sizes) == (calls, copied_early)

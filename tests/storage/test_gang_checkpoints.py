@@ -7,7 +7,7 @@ from pyarrow import fs
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import ModelFileError
-from spark_gpu_bind.storage.gang_checkpoints import Checkpoint, GangCheckpoints
+from spark_gpu_bind.storage.gang_checkpoints import GangCheckpoint, GangCheckpoints
 from spark_gpu_bind.storage.systems import Arrow
 
 
@@ -17,7 +17,7 @@ def save(folder, number, state, complete=True):
     form, digest = checkpoints.write(name, 0, state)
     if complete:
         part = {"form": form, "sha256": digest, "rows": "", "passes": None}
-        checkpoints.complete(Checkpoint(name, [part]))
+        checkpoints.complete(GangCheckpoint(name, [part]))
     return folder / name
 
 

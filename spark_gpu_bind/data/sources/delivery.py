@@ -10,7 +10,7 @@ from spark_gpu_bind.data.sources.route import RANK, Batches, Route
 from spark_gpu_bind.data.sources.route import Delivery as Delivery
 from spark_gpu_bind.data.sources.unsafe_rows import can_decode
 from spark_gpu_bind.data.store import RowStore
-from spark_gpu_bind.jvm import rows_loader
+from spark_gpu_bind.jvm import java_parts
 from spark_gpu_bind.spark.arrow_types import arrow_type
 
 log = logs.logger(__name__)
@@ -52,8 +52,8 @@ def _can_map(frame: DataFrame) -> bool:
     elif str(spark.conf.get("spark.io.encryption.enabled", None)).strip().lower() == "true":
         cause = "Python cannot map the files of spark.io.encryption.enabled"
     else:
-        return bool(frame.columns) and rows_loader.load(spark)
-    rows_loader.warn_of_arrow_route(cause)
+        return bool(frame.columns) and java_parts.load_route(spark, java_parts.Part.BLOCKS)
+    java_parts.warn_of_arrow_route(cause)
     return False
 
 

@@ -1,8 +1,8 @@
 """The mapped route to a scorer: its input holds places, and the rows lie in the JVM's lanes.
 
-jvm/rows/Lane.java writes a lane. A place is 12 bytes: the lane, the row's size, and how many bytes
-the lane had taken before it. That of a large row is padded with a multiple of 8 bytes. A row that
-found its lane full stands in the input itself.
+jvm/parts/lanes/Lane.java writes a lane. A place is 12 bytes: the lane, the row's size, and how many
+bytes the lane had taken before it. That of a large row is padded with a multiple of 8 bytes. A row
+that found its lane full stands in the input itself.
 
 No place is read after its reuse: the JVM reuses only what this reader has released, which is an
 unbroken run of rows that it has already copied. A lane serves one task, and is never used again.
@@ -22,29 +22,25 @@ from numpy.typing import NDArray
 from pyspark import TaskContext
 from pyspark.sql.types import StructType
 
-from spark_gpu_bind import logs, processes
+from spark_gpu_bind import processes
 from spark_gpu_bind.data.sources.unsafe_rows import Numbers, decode
 from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.spark.arrow_types import arrow_type
 
-_OPENING = b"spark_gpu_bind:places:"  # then the rows' type, a line break, and the first row
+_OPENING = b"spark_gpu_bind:places:"  # then the rows' type, a line break, and the first row's place
 _HEADER_BYTES, _PIECE_BYTES = 4096, 16 << 20
 _COUNTER_MASK = (1 << 32) - 1
-log = logs.logger(__name__)
 
 
 def with_rows(inputs: Iterable[Sequence[pa.Array]]) -> Iterator[list[pa.Array]]:
-    """Each batch's columns as the scorer was given them, whichever route they took."""
+    """Each batch's columns as the scorer was given them. Raises DataError without places."""
     batches: Iterator[Sequence[pa.Array]] = (columns for columns in inputs if len(columns[0]))
     if (first := next(batches, None)) is None:
         return
     opening = first[0][0].as_py() if first[0].type in (pa.binary(), pa.large_binary()) else None
-    mapped = opening is not None and opening.startswith(_OPENING)
-    log.debug("The task's rows take the %s route.", "mapped" if mapped else "Arrow")
-    if not mapped:
-        yield from map(list, itertools.chain([first], batches))
-        return
-    kind, _, row = (opening or b"").removeprefix(_OPENING).partition(b"\n")
+    if opening is None or not opening.startswith(_OPENING):
+        raise _unreachable("something has come between the rows' sender and the scorer")
+    kind, _, row = opening.removeprefix(_OPENING).partition(b"\n")
     schema, lanes = _schema(kind), dict[int, _Lane]()
     head = [pa.array([row]), *(column[:1] for column in first[1:])]
     batches = itertools.chain([head, [column[1:] for column in first]], batches)
@@ -124,6 +120,6 @@ def _map(name: str) -> mmap.mmap:
 
 def _unreachable(cause: str) -> DataError:
     return DataError(
-        f"A Python worker cannot read the rows that its executor mapped: {cause}. If this "
-        "platform isolates Python from the JVM, pass direct_read=False."
+        f"A Python worker cannot read the rows that its executor mapped: {cause}. Pass "
+        "direct_read=False, as on a platform that isolates Python from the JVM."
     )

@@ -1,7 +1,7 @@
 """The mapped route to the ranks: the JVM files rows in blocks, and a rank's threads map them.
 
-Only the blocks' names go through the shuffle. jvm/rows/BlockWriter.java writes the blocks, and
-BlockFetch.java brings those of other executors.
+Only the blocks' names go through the shuffle. In jvm/parts/blocks/, BlockWriter.java writes the
+blocks, and BlockFetch.java brings those of other executors.
 """
 
 import collections
@@ -20,7 +20,7 @@ from spark_gpu_bind.data.sources.route import KEY, RANK, Batches, Delivery, one_
 from spark_gpu_bind.data.sources.shuffle_keys import shuffle_keys
 from spark_gpu_bind.data.sources.unsafe_rows import decode
 from spark_gpu_bind.data.store import RowStore
-from spark_gpu_bind.jvm.rows_loader import CATALOG
+from spark_gpu_bind.jvm.java_parts import CATALOG
 
 _MOST_THREADS = 16
 _MOST_FETCHES = 8
@@ -33,13 +33,13 @@ def deliver(rows: DataFrame, schema: pa.Schema, workers: int) -> Delivery:
     in_tasks = f"(select * from values ('{delivery}'))"
     blocks = rows.selectExpr(
         f"array({', '.join(map(str, shuffle_keys(workers)))})[{RANK}] {KEY}",
-        f"{CATALOG}.keep({in_tasks}, {workers}, {RANK}, struct({values})) name",
+        f"{CATALOG}.`Blocks$Keep`({in_tasks}, {workers}, {RANK}, struct({values})) name",
     ).where("name is not null")
     files = (
         one_partition_each(blocks, workers, None)
         .groupBy(KEY)
         .agg(F.collect_list("name").alias("names"))
-        .selectExpr("names", f"{CATALOG}.fetch(names, {_MOST_FETCHES}) paths")
+        .selectExpr("names", f"{CATALOG}.`Blocks$Fetch`(names, {_MOST_FETCHES}) paths")
     )
     cores = int(spark.conf.get("spark.executor.cores", None) or _MOST_THREADS)
     zone = str(spark.conf.get("spark.sql.session.timeZone"))
@@ -49,7 +49,8 @@ def deliver(rows: DataFrame, schema: pa.Schema, workers: int) -> Delivery:
 
 def _release(spark: SparkSession, delivery: int) -> None:
     with contextlib.suppress(Exception):  # the session may be gone, and its blocks with it
-        spark.sql(f"select {CATALOG}.release({delivery}L) from values (0)").collect()  # no job
+        release = f"{CATALOG}.`Blocks$Release`({delivery}L)"
+        spark.sql(f"select {release} from values (0)").collect()  # no job
 
 
 def _receive(cores: int, zone: str, batches: Batches, rank: int, store: RowStore) -> None:

@@ -9,7 +9,7 @@ from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.devices.out_of_memory import tells_of_out_of_memory
 from spark_gpu_bind.errors import GpuFailedError
 from spark_gpu_bind.executor.pool import holdings
-from spark_gpu_bind.executor.pool.room import Room
+from spark_gpu_bind.executor.pool.eviction import Evictor
 from spark_gpu_bind.executor.sampling import client as sampler
 from spark_gpu_bind.executor.sampling.records import Memory
 from spark_gpu_bind.executor.task_gpus import TaskGpus
@@ -27,7 +27,7 @@ _WHO_HOLDS = "spark_gpu_bind: the memory of"
 
 @dataclass(frozen=True)
 class Diagnosis:
-    room: Room
+    evictor: Evictor
     given: TaskGpus
 
     def of_error(self, task: int, traceback: str) -> str:
@@ -42,21 +42,21 @@ class Diagnosis:
 
     def failed_card(self, task: int) -> GpuFailedError | None:
         if self.given.gpus:
-            sampler.check_health(self.room.folder, self.given.gpus)
-        return self.given.failure(self.room.folder, task)
+            sampler.check_health(self.evictor.folder, self.given.gpus)
+        return self.given.failure(self.evictor.folder, task)
 
     def of_memory(self, traceback: str) -> str:
         """Who holds the memory, if it ran out. Idle holders then end, for the retry's sake."""
         if not self.given.gpus or _WHO_HOLDS in traceback or not tells_of_out_of_memory(traceback):
             return ""
-        memories = sampler.memory(self.room.folder, self.given.gpus)
+        memories = sampler.memory(self.evictor.folder, self.given.gpus)
         lines = [self._holders(gpu, memories.get(gpu)) for gpu in self.given.gpus]
         if self.given.limit:
             lines.append(
                 f"SPARK_GPU_BIND_MEMORY_SHARE holds this task to {self.given.limit:.0%} of the "
                 "card. Use smaller batches, or give each task more of a GPU."
             )
-        if ended := self.room.clear(self.given.gpus, memories.values()):
+        if ended := self.evictor.clear(self.given.gpus, memories.values()):
             lines.append(
                 f"Idle processes on the card ({ended}) have been ended, so a retry has more."
             )
@@ -66,7 +66,7 @@ class Diagnosis:
         opening = f"{_WHO_HOLDS} {gpu} on {socket.gethostname()}"
         if memory is None:
             return f"{opening} cannot be read through NVML."
-        found = holdings.holdings(memory, self.room.pool.living())
+        found = holdings.holdings(memory, self.evictor.pool.living())
         # Counted apart, so that other programs cannot crowd out the holders that this job controls.
         own = [each for each in found if each.worker][:HOLDERS_NAMED]
         others = [each for each in found if not each.worker][:HOLDERS_NAMED]

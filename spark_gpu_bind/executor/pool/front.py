@@ -5,7 +5,6 @@ It reads each task's header, and lends its socket to a worker that is bound to t
 
 import contextlib
 import faulthandler
-import functools
 import math
 import os
 import select
@@ -19,12 +18,11 @@ from spark_gpu_bind.errors import GpuBindError, GpuFailedError
 from spark_gpu_bind.executor import failed_gpus, timeline
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.pool.admission import Admission
-from spark_gpu_bind.executor.pool.registry import LEAVING, Pool, WorkerEntry
-from spark_gpu_bind.executor.pool.room import Room
+from spark_gpu_bind.executor.pool.eviction import Evictor
+from spark_gpu_bind.executor.pool.registry import Pool, State, WorkerEntry
 from spark_gpu_bind.executor.pool.worker import BoundWorker
 from spark_gpu_bind.executor.protocol import handoff
 from spark_gpu_bind.executor.protocol.broadcasts import BroadcastTable
-from spark_gpu_bind.executor.protocol.command import calls_shared_model
 from spark_gpu_bind.executor.protocol.header import TaskHeader, read_header
 from spark_gpu_bind.executor.protocol.streams import without_delay
 from spark_gpu_bind.executor.sampling import client as sampler
@@ -51,9 +49,9 @@ class Front:
         self._version = spark_version()
         self._folder = executor_folder()
         self._pool = Pool(self._folder)
-        self._room = Room(self._folder, self._pool, settings)
+        self._evictor = Evictor(self._folder, self._pool, settings)
         self._admission = Admission(
-            self._folder, self._pool, settings, self._daemon, self._spawn, self._room
+            self._folder, self._pool, settings, self._daemon, self._spawn, self._evictor
         )
         self._sampler_check_due = 0.0
         self._broadcasts = BroadcastTable()
@@ -82,9 +80,8 @@ class Front:
                 log.warning("The sampler cannot start: %s", error)
 
     def _place(self, header: TaskHeader) -> int:
-        is_guest = functools.partial(calls_shared_model, header, self._receive)
         for _ in range(_HANDOFF_ATTEMPTS):
-            given, entry = self._admission.admit(header, self._pause, is_guest)
+            given, entry = self._admission.admit(header, self._pause)
             log.debug("Task %d goes to worker %s, on %s.", header.task, entry.pid, given)
             with contextlib.closing(given):
                 if (code := self._lend(header, given, entry)) is not None:
@@ -169,7 +166,7 @@ class Front:
     def _exit_with_worker(self, entry: WorkerEntry, reason: str) -> NoReturn:
         """Spark takes this process for the worker, so it must see this one die too."""
         log.debug("Worker %s ends: %s.", entry.pid, reason)
-        self._pool.move(entry, LEAVING)
+        self._pool.move(entry, State.LEAVING)
         entry.kill()
         take_crash_log_of(entry.pid)
         with contextlib.suppress(OSError):
@@ -178,7 +175,7 @@ class Front:
 
     def _spawn(self, given: TaskGpus, header: TaskHeader) -> WorkerEntry:
         self._pool.living()
-        gpu_set, daemon = self._pool.gpu_set(given.gpus), given.family(self._daemon)
+        family = given.family(self._pool, self._daemon)
         announcement, announce = os.pipe()
         # Forked twice, so that the worker is the daemon's child and outlives this front.
         if (middle := os.fork()) == 0:
@@ -190,10 +187,10 @@ class Front:
                         resource.close()
                     processes.rename(WORKER_NAME)
                     start_time = str(processes.start_time(os.getpid()))
-                    serving = str(header.task), str(header.stage)
-                    entry = WorkerEntry(gpu_set, daemon, str(os.getpid()), start_time, *serving)
-                    worker = BoundWorker(self._room, entry, given)
-                    os.write(announce, "~".join(entry).encode())
+                    serving = State.BUSY, str(header.task), str(header.stage)
+                    entry = WorkerEntry(family, str(os.getpid()), start_time, *serving)
+                    worker = BoundWorker(self._evictor, entry, given)
+                    os.write(announce, entry.name.encode())
                     os.close(announce)
                     worker.serve(self._stock_worker)
             except BaseException:
@@ -205,7 +202,7 @@ class Front:
         with open(announcement) as file:
             if name := file.read():
                 self._folder.count("worker_starts")
-                return WorkerEntry(*name.split("~"))
+                return WorkerEntry.named(name)
         raise GpuBindError(
             "A Python worker could not be started. See the executor's stderr, and check the "
             "host's process and memory limits."

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from spark_gpu_bind import processes
 from spark_gpu_bind.devices import libcuda
-from spark_gpu_bind.executor.pool.registry import IDLE, LEAVING, MODEL, WorkerEntry
+from spark_gpu_bind.executor.pool.registry import State, WorkerEntry
 from spark_gpu_bind.executor.sampling.records import Memory
 
-_STATES = {IDLE: "an idle worker", LEAVING: "a worker that is ending", MODEL: "a shared model"}
+_STATES = {
+    State.IDLE: "an idle worker",
+    State.LEAVING: "a worker that is ending",
+    State.RESIDENT: "a shared model",
+}
 
 
 class Holding(NamedTuple):
@@ -17,14 +21,21 @@ class Holding(NamedTuple):
     worker: WorkerEntry | None  # the process itself, or an ancestor
     visible: bool  # False if the pid is of another namespace
 
+    @property
+    def ends_with_worker(self) -> bool:
+        """What a model started does. What a task's own code left running is not ours to end."""
+        return bool(self.worker and (int(self.worker.pid) == self.pid or processes.mark(self.pid)))
+
     def in_words(self, own_pid: int) -> str:
         if self.worker is None:
             name = processes.name(self.pid)
             who = f"{name!r}, not of this executor's workers" if self.visible else "out of sight"
+        elif not self.ends_with_worker:
+            who = f"{processes.name(self.pid)!r}, which a task started and only you can end"
         elif int(self.worker.pid) == own_pid:
             who = "this task"
         else:
-            who = _STATES.get(self.worker.state) or f"the worker of task {self.worker.state}"
+            who = _STATES.get(self.worker.state) or f"the worker of task {self.worker.task}"
         size = "an unknown amount" if self.size is None else f"{self.size >> 20} MiB"
         return f"process {self.pid} ({who}) holds {size}"
 

@@ -4,31 +4,60 @@ A rename is atomic, so it is also the claim: there is no broker process to lose.
 """
 
 import contextlib
+import enum
 import fcntl
 import os
 import signal
 import socket
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spark_gpu_bind import processes
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.executor.folder import ExecutorFolder
 
-IDLE, LEAVING = "idle", "leaving"
-MODEL = "model"  # it holds shared models; any other state is the id of the task being served
-GUEST = "g"  # follows the daemon's name: the worker only calls a shared model, and has no context
+
+class State(enum.StrEnum):
+    """A worker goes between BUSY and IDLE. Each process ends as LEAVING, unless it is killed."""
+
+    BUSY = "busy"  # a front has claimed it for a task
+    IDLE = "idle"
+    RESIDENT = "resident"  # no worker, but the process that serves guests: see resident.py
+    LEAVING = "leaving"
 
 
-class WorkerEntry(NamedTuple):
-    """One worker. These fields, joined by "~", are its socket's name."""
+class Role(enum.StrEnum):
+    USER = "user"  # its tasks use their GPUs themselves
+    GUEST = "guest"  # its GPUs are exclusive, and its tasks leave them to the resident
+
+
+class Family(NamedTuple):
+    """Workers of one family can stand in for each other."""
 
     gpu_set: str  # a bit for each position in the inventory, in hexadecimal
     daemon: str  # workers of different daemons have different environments
+    role: Role = Role.USER
+    memory_limit: str = ""
+
+
+class WorkerEntry(NamedTuple):
+    family: Family
     pid: str
     start_time: str  # tells it from a later process with the same pid
-    state: str
-    stage: str = ""  # of its task, or of its last one
+    state: State
+    task: str = ""  # that it serves, or last served
+    stage: str = ""
+
+    @property
+    def name(self) -> str:
+        """Of its socket, whose path holds 107 bytes."""
+        return "~".join([*self.family, *self[1:]])
+
+    @classmethod
+    def named(cls, name: str) -> "WorkerEntry":
+        gpu_set, daemon, role, limit, pid, start_time, state, task, stage = name.split("~")
+        family = Family(gpu_set, daemon, Role(role), limit)
+        return cls(family, pid, start_time, State(state), task, stage)
 
     @property
     def alive(self) -> bool:
@@ -36,17 +65,16 @@ class WorkerEntry(NamedTuple):
 
     @property
     def has_task(self) -> bool:
-        return self.state not in (IDLE, LEAVING, MODEL)
+        return self.state is State.BUSY
 
-    @property
-    def is_guest(self) -> bool:
-        return self.daemon.endswith(GUEST)
+    def serves(self, task: int) -> bool:
+        return self.has_task and self.task == str(task)
 
-    def is_model_for(self, gpu_set: str, daemon: str) -> bool:
-        return (self.gpu_set, self.daemon, self.state) == (gpu_set, daemon, MODEL)
+    def is_resident_for(self, family: Family) -> bool:
+        return self.state is State.RESIDENT and self.family[:2] == family[:2]
 
     def overlaps(self, gpu_set: str) -> bool:
-        return bool(int(self.gpu_set, 16) & int(gpu_set, 16))
+        return bool(int(self.family.gpu_set, 16) & int(gpu_set, 16))
 
     def kill(self) -> None:
         if self.alive:
@@ -68,12 +96,12 @@ class Pool:
         return f"{sum(1 << self._folder.inventory.gpus.index(gpu) for gpu in gpus):x}"
 
     def gpus(self, entry: WorkerEntry) -> list[Gpu]:
-        if not (bits := int(entry.gpu_set, 16)):
+        if not (bits := int(entry.family.gpu_set, 16)):
             return []
         return [gpu for bit, gpu in enumerate(self._folder.inventory.gpus) if bits >> bit & 1]
 
     def entries(self) -> list[WorkerEntry]:
-        return [WorkerEntry(*name.split("~")) for name in os.listdir(self._path)]
+        return list(map(WorkerEntry.named, os.listdir(self._path)))
 
     def living(self) -> list[WorkerEntry]:
         """The entries of running workers. Those of dead workers are removed."""
@@ -91,9 +119,9 @@ class Pool:
             return os.stat(self._file(entry)).st_ctime
         return None
 
-    def move(self, entry: WorkerEntry, state: str, stage: str | None = None) -> WorkerEntry | None:
+    def move(self, entry: WorkerEntry, state: State, **serving: Any) -> WorkerEntry | None:
         """Change a worker's state. None if another process changed it first."""
-        moved = entry._replace(state=state, stage=stage or entry.stage)
+        moved = entry._replace(state=state, **serving)
         try:
             os.rename(self._file(entry), self._file(moved))
         except FileNotFoundError:
@@ -118,29 +146,27 @@ class Pool:
         return connection
 
     def retire(self, entry: WorkerEntry) -> bool:
-        """Ask an idle worker to exit: a connection that brings no task means that."""
-        if (leaving := self.move(entry, LEAVING)) and entry.state == MODEL:
-            entry.kill()
-        elif leaving and (connection := self.connect(leaving)):
+        """Ask an idle process to exit: a connection that brings nothing wakes it."""
+        leaving = self.move(entry, State.LEAVING)
+        if leaving and (connection := self.connect(leaving)):
             connection.close()
         return leaving is not None
 
     def retire_if_unused(self, entry: WorkerEntry, by_stage: int | None) -> bool:
-        """A shared model stays while a task uses it, and between the tasks of `by_stage`."""
-        if entry.state != MODEL:
+        """A resident stays while a task uses it, and between the tasks of `by_stage`."""
+        if entry.state is not State.RESIDENT:
             return self.retire(entry)
-        with open(self._use_file(entry.gpu_set, entry.daemon), "a+") as use:
+        with open(self._use_file(entry.family), "a+") as use:
             try:
                 fcntl.flock(use, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
-            return os.pread(use.fileno(), 20, 0).strip() != str(by_stage).encode() and self.retire(
-                entry
-            )
+            last_stage = os.pread(use.fileno(), 20, 0).strip()
+            return last_stage != str(by_stage).encode() and self.retire(entry)
 
     @contextlib.contextmanager
-    def using_model(self, gpu_set: str, daemon: str, stage: int) -> Iterator[None]:
-        descriptor = os.open(self._use_file(gpu_set, daemon), os.O_RDWR | os.O_CREAT, 0o600)
+    def using_resident(self, family: Family, stage: int) -> Iterator[None]:
+        descriptor = os.open(self._use_file(family), os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
             os.write(descriptor, b"%20d" % stage)
@@ -148,8 +174,8 @@ class Pool:
         finally:
             os.close(descriptor)
 
-    def _use_file(self, gpu_set: str, daemon: str) -> str:
-        return f"{self._folder.path}/model-{gpu_set}-{daemon}.use"
+    def _use_file(self, family: Family) -> str:
+        return f"{self._folder.path}/resident-{family.gpu_set}-{family.daemon}.use"
 
     def _file(self, entry: WorkerEntry) -> str:
-        return f"{self._path}/{'~'.join(entry)}"
+        return f"{self._path}/{entry.name}"

@@ -11,7 +11,7 @@ from typing import IO
 import pyspark
 
 from spark_gpu_bind import logs, processes
-from spark_gpu_bind.binding import assignment, memory_share
+from spark_gpu_bind.binding import assignment, cache, memory_share
 from spark_gpu_bind.binding.assignment import Assignment
 from spark_gpu_bind.binding.isolate import isolate, pin_near
 from spark_gpu_bind.binding.mask import enforcement
@@ -19,9 +19,9 @@ from spark_gpu_bind.binding.select import reveal_inherited_gpus, select
 from spark_gpu_bind.devices import contexts, libcuda
 from spark_gpu_bind.errors import GpuBindError
 from spark_gpu_bind.executor.pool.diagnosis import Diagnosis
+from spark_gpu_bind.executor.pool.eviction import Evictor
 from spark_gpu_bind.executor.pool.garbage import Collector
-from spark_gpu_bind.executor.pool.registry import IDLE, LEAVING, WorkerEntry
-from spark_gpu_bind.executor.pool.room import Room
+from spark_gpu_bind.executor.pool.registry import State, WorkerEntry
 from spark_gpu_bind.executor.protocol import handoff
 from spark_gpu_bind.executor.protocol.streams import ExplainingWriter, Replay
 from spark_gpu_bind.executor.sampling import client as sampler
@@ -52,10 +52,10 @@ def diagnosis() -> Diagnosis | None:
 
 
 def end_idle_neighbours() -> None:
-    """End the idle workers and idle shared models on this worker's GPUs, if it has a front."""
+    """End the idle workers and idle residents on this worker's GPUs, if it has a front."""
     if _diagnosis:
-        room, gpus = _diagnosis.room, _diagnosis.given.gpus
-        room.clear(gpus, sampler.memory(room.folder, gpus).values())
+        evictor, gpus = _diagnosis.evictor, _diagnosis.given.gpus
+        evictor.clear(gpus, sampler.memory(evictor.folder, gpus).values())
 
 
 def bind(given: TaskGpus, settings: Settings) -> Assignment:
@@ -78,12 +78,12 @@ def bind(given: TaskGpus, settings: Settings) -> Assignment:
 
 
 class BoundWorker:
-    def __init__(self, room: Room, entry: WorkerEntry, given: TaskGpus) -> None:
+    def __init__(self, evictor: Evictor, entry: WorkerEntry, given: TaskGpus) -> None:
         global _diagnosis
-        self._folder, self._pool, self._settings = room.folder, room.pool, room.settings
+        self._folder, self._pool, self._settings = evictor.folder, evictor.pool, evictor.settings
         self._entry, self._given = entry, given
-        self._diagnosis = _diagnosis = Diagnosis(room, given)
-        self._listener = room.pool.listen(entry)
+        self._diagnosis = _diagnosis = Diagnosis(evictor, given)
+        self._listener = evictor.pool.listen(entry)
         self._exclusive = given.exclusive
         self._bound = Assignment(())
         self._task_started = False
@@ -98,6 +98,13 @@ class BoundWorker:
             self._spark_main = worker_internals.replace_main(self._main)
         except Exception as error:
             self._failure = error
+        try:
+            self._serve_fronts(stock_worker)
+        finally:
+            self._pool.move(self._entry, State.LEAVING)
+            cache.of_process.close_resources()
+
+    def _serve_fronts(self, stock_worker: TaskServer) -> None:
         garbage, idle_since = Collector(), time.monotonic()
         while front := self._await_front():
             with front:
@@ -109,19 +116,18 @@ class BoundWorker:
                     log.debug("Worker %s ends: %s.", self._entry.pid, reason)
                     break
                 self._run(task, front, stock_worker)
-            if self._entry.state != IDLE:
+            if self._entry.state is not State.IDLE:
                 break
             idle_since = time.monotonic()
             garbage.after_task()
         else:
             log.debug("Worker %s ends: it was idle for too long.", self._entry.pid)
-        self._pool.move(self._entry, LEAVING)
 
     def _await_front(self) -> socket.socket | None:
         self._listener.settimeout(self._settings.idle_seconds)
         with contextlib.suppress(TimeoutError):
             return self._listener.accept()[0]
-        if self._entry.state == IDLE and self._pool.move(self._entry, LEAVING):
+        if self._entry.state is State.IDLE and self._pool.move(self._entry, State.LEAVING):
             return None
         self._listener.settimeout(_CLAIM_SECONDS)
         with contextlib.suppress(TimeoutError):
@@ -129,7 +135,9 @@ class BoundWorker:
         return None
 
     def _run(self, task: handoff.Handoff, front: socket.socket, stock_worker: TaskServer) -> None:
-        self._entry = self._entry._replace(state=str(task.task), stage=str(task.stage))
+        self._entry = self._entry._replace(
+            state=State.BUSY, task=str(task.task), stage=str(task.stage)
+        )
         for descriptor in (task.spark_socket, task.lifeline):
             os.set_inheritable(descriptor, False)
         processes.arm_lifeline(task.lifeline, os.getpid())
@@ -195,8 +203,8 @@ class BoundWorker:
             log.debug("Worker %s ends: %s.", self._entry.pid, reason)
         processes.disarm_lifeline(task.lifeline)
         os.close(task.lifeline)
-        moved = self._pool.move(self._entry, LEAVING if reason else IDLE)
-        self._entry = moved or self._entry._replace(state=LEAVING)
+        moved = self._pool.move(self._entry, State.LEAVING if reason else State.IDLE)
+        self._entry = moved or self._entry._replace(state=State.LEAVING)
         with contextlib.suppress(ConnectionError):
             front.sendall(
                 handoff.FINISHED if succeeded else handoff.CUT_SHORT if healthy else handoff.FAILED

@@ -18,7 +18,7 @@ WHOLE_GPUS_TAG = "spark-gpu-bind-whole-gpus"
 # With this one too, idle workers stay as they would for any task, and the rank may end them later.
 SPARING_TAG = "spark-gpu-bind-spare-small-workers"
 # The tasks of a job with this tag only look at the GPUs, so nothing makes way for them.
-ONLOOKER_TAG = "spark-gpu-bind-onlooker"
+NO_EVICTION_TAG = "spark-gpu-bind-no-eviction"
 _JOB_TAGS = "spark.job.tags"
 _START_OF_INIT_MESSAGE = -8
 _NULL = -5
@@ -39,7 +39,6 @@ class TaskHeader:
     decryption_server: tuple[int | str, str | None] | None = None
     # Every byte received, less the broadcast changes, which are relative to the connection.
     replay: bytes = b""
-    command_start: int = 0  # where the header ends in `replay`
 
     @property
     def job_tags(self) -> str:
@@ -134,7 +133,7 @@ def _parse(reader: _Reader, version: Version) -> TaskHeader:
     if reader.end is not None:
         removed = reader.position - start - len(_NO_BROADCAST_CHANGES)
         struct.pack_into("!i", replay, 4, reader.end - 8 - removed)
-    header.replay, header.command_start = bytes(replay), start + len(_NO_BROADCAST_CHANGES)
+    header.replay = bytes(replay)
     return header
 
 

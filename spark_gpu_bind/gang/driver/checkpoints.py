@@ -9,7 +9,7 @@ from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.errors import ModelFileError
 from spark_gpu_bind.gang.rank.checkpoints import CheckpointFolder
-from spark_gpu_bind.jvm import rows_loader
+from spark_gpu_bind.jvm import java_parts
 from spark_gpu_bind.spark.driver_internals import is_connect
 from spark_gpu_bind.storage.gang_checkpoints import GangCheckpoints
 from spark_gpu_bind.storage.locations import PathLike, is_remote, locate
@@ -27,7 +27,7 @@ def folder_for_ranks(given: PathLike, spark: SparkSession) -> CheckpointFolder:
         if not isinstance(system, Hadoop):
             return CheckpointFolder(location, path, None)
         folder = CheckpointFolder(location, system.uri(path), system.settings())
-    if not rows_loader.load(spark, warn=False):
+    if java_parts.obstacle(spark, java_parts.Part.FILES):
         raise ModelFileError(
             f"Ranks reach {folder.location} through this package's Java, which this session cannot "
             "load. Give a checkpoint_dir that is mounted on every host."

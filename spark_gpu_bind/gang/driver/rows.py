@@ -12,7 +12,7 @@ from spark_gpu_bind.data.sources import delivery
 from spark_gpu_bind.data.sources.delivery import Delivery
 from spark_gpu_bind.data.store import RowStore
 from spark_gpu_bind.errors import DataError
-from spark_gpu_bind.jvm.rows_loader import CATALOG
+from spark_gpu_bind.jvm.java_parts import CATALOG
 from spark_gpu_bind.storage.executor_files import ExecutorFiles
 
 # Changing how rows are ordered or shared out would orphan users' checkpoints.
@@ -52,7 +52,7 @@ def with_executor_files(rows: Delivery) -> Delivery:
     def receive_both(batches: Iterator[pa.RecordBatch], rank: int, store: RowStore) -> None:
         receive(map(without_address, batches), rank, store)
 
-    partitions = rows.partitions.withColumn(_FILES, F.expr(f"{CATALOG}.files()"))
+    partitions = rows.partitions.withColumn(_FILES, F.expr(f"{CATALOG}.Files()"))
     return replace(rows, partitions=partitions, receive=receive_both)
 
 

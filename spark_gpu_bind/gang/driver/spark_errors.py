@@ -7,7 +7,7 @@ from spark_gpu_bind.errors import GpuBindError, GpuFailedError, PreflightError, 
 _ABORTED = "Job aborted due to stage failure: "
 _RANK_FAILED = "Could not recover from a failed barrier ResultStage"
 _NO_PROFILES = "TaskResourceProfiles are only supported"
-_ROWS_LOST = "Rows for a rank were lost"  # from jvm/rows/BlockFetch.java
+_ROWS_LOST = "Rows for a rank were lost"  # from jvm/parts/blocks/BlockFetch.java
 
 
 def found_by_spark(error: BaseException | None) -> GpuBindError | None:

@@ -10,7 +10,7 @@ from pyarrow import fs
 from spark_gpu_bind.errors import ModelFileError, SettingError
 from spark_gpu_bind.executor.folder import scratch_folder
 from spark_gpu_bind.storage.executor_files import ExecutorFiles
-from spark_gpu_bind.storage.gang_checkpoints import Checkpoint, GangCheckpoints, Part
+from spark_gpu_bind.storage.gang_checkpoints import GangCheckpoint, GangCheckpoints, Part
 from spark_gpu_bind.storage.systems import Arrow, explaining
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class RankCheckpoints:
         self._rows, self._loaded = context.store.digest(), False
         own = [uuid.uuid4().hex[:12], self._folder.latest()] if context.rank == 0 else None
         self._attempt, latest = context.all_gather(own)[0]
-        self._latest = Checkpoint(*latest) if latest else None
+        self._latest = GangCheckpoint(*latest) if latest else None
         self._require_one_folder()
         if self._latest:
             self._require_same_rows(self._latest.parts)
@@ -67,7 +67,7 @@ class RankCheckpoints:
         name = f"{self._latest.number + 1 if self._latest else 1:09d}-{self._attempt}"
         form, digest = self._folder.write(name, context.rank, state)
         own = Part(form=form, sha256=digest, rows=self._rows, passes=context.training.passes.save())
-        checkpoint = Checkpoint(name, context.all_gather(own))
+        checkpoint = GangCheckpoint(name, context.all_gather(own))
         if context.rank == 0:
             self._folder.complete(checkpoint)
         context.all_gather(None)  # so that it exists when any rank goes on

@@ -9,7 +9,7 @@ from spark_gpu_bind.errors import SettingError
 
 
 @dataclass(eq=False)
-class Place:
+class LoopPosition:
     """In one loop over `batches`."""
 
     epochs: int
@@ -28,27 +28,27 @@ class Place:
 
 
 class Passes:
-    """Loops are told apart by their kind (size, shuffle and seed), so each keeps its own place."""
+    """Loops are told apart by their kind (size, shuffle and seed), so each has its position."""
 
     def __init__(self) -> None:
         self._orders = 0
-        self._latest: dict[str, Place] = {}
+        self._latest: dict[str, LoopPosition] = {}
         # Kept until a loop ends or is saved, so that a look at one batch does not use them up.
-        self._restored: dict[str, Place] = {}
+        self._restored: dict[str, LoopPosition] = {}
         self._none_continued = False
-        self._running: list[tuple[str, Place, Place]] = []  # each with where it began
+        self._running: list[tuple[str, LoopPosition, LoopPosition]] = []  # each with where it began
 
     @contextlib.contextmanager
-    def looping(self, kind: str, epochs: int) -> Iterator[Place]:
-        place = self._begin(kind, epochs)
-        self._running.append(loop := (kind, place, replace(place)))
+    def looping(self, kind: str, epochs: int) -> Iterator[LoopPosition]:
+        position = self._begin(kind, epochs)
+        self._running.append(loop := (kind, position, replace(position)))
         try:
-            yield place
+            yield position
         finally:
             self._running.remove(loop)
         self._restored.pop(kind, None)
 
-    def _begin(self, kind: str, epochs: int) -> Place:
+    def _begin(self, kind: str, epochs: int) -> LoopPosition:
         saved, latest = self._restored.get(kind), self._latest.get(kind)
         if saved is None and self._none_continued:
             raise SettingError(
@@ -58,26 +58,28 @@ class Passes:
         self._none_continued = False
         # A first loop of several epochs is the whole job. Any other is one turn of the user's own.
         if saved and (not saved.finished or (saved.epochs > 1 and not saved.earlier_loops)):
-            place = replace(saved, epochs=epochs)
+            position = replace(saved, epochs=epochs)
         else:
-            place = Place(epochs, latest.earlier_loops + latest.finished if latest else 0)
-        self._latest[kind] = place
-        return place
+            position = LoopPosition(epochs, latest.earlier_loops + latest.finished if latest else 0)
+        self._latest[kind] = position
+        return position
 
-    def order_of(self, place: Place) -> int:
-        if not place.order:
-            place.order = self._orders = self._orders + 1
-        return place.order
+    def order_of(self, position: LoopPosition) -> int:
+        if not position.order:
+            position.order = self._orders = self._orders + 1
+        return position.order
 
     def save(self) -> Any:
         self._restored, self._none_continued = {}, False
-        for kind, place, start in reversed(self._running):  # a loop counts, and not one inside it
-            if place.served - start.served > 1:  # or else it may be a look at one batch
-                self._latest[kind] = place
-        return [self._orders, {kind: astuple(place) for kind, place in self._latest.items()}]
+        for kind, position, start in reversed(
+            self._running
+        ):  # a loop counts, and not one inside it
+            if position.served - start.served > 1:  # or else it may be a look at one batch
+                self._latest[kind] = position
+        return [self._orders, {kind: astuple(position) for kind, position in self._latest.items()}]
 
     def restore(self, saved: Any) -> None:
-        self._orders, places = saved
-        self._latest = {kind: Place(*place) for kind, place in places.items()}
+        self._orders, positions = saved
+        self._latest = {kind: LoopPosition(*position) for kind, position in positions.items()}
         self._restored = dict(self._latest)
-        self._none_continued = not all(place.finished for place in self._latest.values())
+        self._none_continued = not all(position.finished for position in self._latest.values())

@@ -16,7 +16,7 @@ from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.binding.select import enter
 from spark_gpu_bind.data import arrays
 from spark_gpu_bind.data.formats import location
-from spark_gpu_bind.data.store import RowStore, SortingStore, default_budget
+from spark_gpu_bind.data.store import RowStore, TwoSplitStore, default_budget
 from spark_gpu_bind.devices.gpu import on_wsl
 from spark_gpu_bind.errors import (
     DataError,
@@ -67,7 +67,7 @@ class Rank:
         rank = BarrierTaskContext.get().partitionId()
         reporter = Reporter(self.endpoint, rank, self.options.timeout)
         budget = self.options.memory_budget
-        kind = SortingStore if self.with_validation else RowStore
+        kind = TwoSplitStore if self.with_validation else RowStore
         store = kind(self.schema, budget or default_budget(self.options.workers))
         device, is_bound = CPU, False
         with (
@@ -96,7 +96,7 @@ class Rank:
 
     def _perform(self, rank: int, device: Device, store: RowStore, reporter: Reporter) -> bytes:
         held_out = None
-        if isinstance(store, SortingStore):
+        if isinstance(store, TwoSplitStore):
             held_out = store.validation
             store = store.training
         log.debug("Rank %d has %d rows, %d bytes on disk", rank, store.rows, store.spilled_bytes)

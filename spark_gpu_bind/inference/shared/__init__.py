@@ -1,20 +1,19 @@
-"""`shared=True`: one process holds the model for all of a GPU's tasks, which are its clients.
+"""`shared=True`: the GPU's resident holds the model, and its tasks are the clients.
 
-client (a task's worker)                      server (executor/model_process.py starts it)
-  connects                         <------    WELCOME, once it can no longer end as idle
-  Opening                          ------>
-  the UserModel, if asked for      <----->    NEED_MODEL, unless it is loaded
-                                   <------    the most rows that are known to fit
-  parcels of Arguments, and again  <----->    Scored, a Fault, or the error that ends the task
+client (a task's worker)                     server (executor/resident.py starts it)
+  connects                        <------    a welcome, once it can no longer end as idle
+  an Opening the first time,      ------>
+    the most rows that fit,       <------    for no parcels, the most rows that are known to fit;
+    and parcels of Arguments                 else an Answer, a Fault, or an error that ends the task
 """
 
 from typing import NamedTuple
 
+from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.spark.job_files import JobFiles
-
-WELCOME, NEED_MODEL = "welcome", "need model"
 
 
 class Opening(NamedTuple):
-    key: str
+    scorer: UserModel
     files: JobFiles
+    ticket: int

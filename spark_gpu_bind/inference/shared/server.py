@@ -1,134 +1,122 @@
-"""The shared model's side: a thread for each client stages its batches, and one runs the models."""
+"""The shared model's side: a thread for each link stages batches, and the main one runs models."""
 
 import contextlib
 import functools
-import os
+import queue
 import select
-import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
-import pyarrow as pa
-
 from spark_gpu_bind import settings
-from spark_gpu_bind.binding import cache
 from spark_gpu_bind.binding.assignment import CPU, assignment
-from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.errors import CudaError
+from spark_gpu_bind.executor.resident import Duty
 from spark_gpu_bind.inference import failures
+from spark_gpu_bind.inference.arguments import unpacked
+from spark_gpu_bind.inference.contracts import Answer
 from spark_gpu_bind.inference.failures import Fault
+from spark_gpu_bind.inference.model import Model, model_of
 from spark_gpu_bind.inference.parcels import Link, Parcel
-from spark_gpu_bind.inference.recovery import Scored
-from spark_gpu_bind.inference.shared import NEED_MODEL, WELCOME, Opening
-from spark_gpu_bind.inference.shared.waiting import ServedModel, WaitingBatches
-from spark_gpu_bind.inference.user_model import UserModel, unpacked
+from spark_gpu_bind.inference.shared import Opening
+from spark_gpu_bind.inference.shared.waiting import WaitingBatches
 
-ABANDONED_SECONDS = 5.0  # for a call to return, once no task is left to wait for it
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.1
 T = TypeVar("T")
 
 
-def serve(listener: socket.socket) -> None:
-    """Returns when the process has been idle for long enough. Raises CudaError if its GPU fails."""
-    _Server().serve(listener)
+def serve(duty: Duty) -> None:
+    """Returns when the process is retired or idle. Raises CudaError if its GPU fails."""
+    _Server(duty).serve()
 
 
 class _Server:
-    def __init__(self) -> None:
-        self._device = (assignment().devices or (CPU,))[0]
-        self._compute = ThreadPoolExecutor(1, "spark-gpu-bind-compute")
-        self._waiting = WaitingBatches()
-        self._computing = False
-        self._broken: CudaError | None = None
-        self._wake = os.eventfd(0)
+    def __init__(self, duty: Duty) -> None:
+        self._duty, self._device = duty, (assignment().devices or (CPU,))[0]
+        self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._waiting = WaitingBatches(self._on_behalf)
 
-    def serve(self, listener: socket.socket) -> None:
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        while work := self._work.get():
+            work()
+
+    def _listen(self) -> None:
         idle_seconds, last_used = settings.load().idle_seconds, time.monotonic()
         clients: list[threading.Thread] = []
-        while True:
-            ready, *_ = select.select([listener.fileno(), self._wake], [], [], _POLL_SECONDS)
-            if self._broken:
-                raise self._broken
-            if clients or ready:
-                last_used = time.monotonic()
-            clients = [client for client in clients if client.is_alive()]
-            if ready:
-                link = Link(listener.accept()[0])
+        while time.monotonic() - last_used < idle_seconds and not self._duty.is_over():
+            if select.select([self._duty.listener], [], [], _POLL_SECONDS)[0]:
+                link = Link(self._duty.listener.accept()[0])
                 clients.append(threading.Thread(target=self._attend, args=[link], daemon=True))
                 clients[-1].start()
-            patience = min(ABANDONED_SECONDS, idle_seconds) if self._computing else idle_seconds
-            if time.monotonic() - last_used > patience:
-                return
+            if clients := [client for client in clients if client.is_alive()]:
+                last_used = time.monotonic()
+        self._work.put(None)
+
+    def _on_behalf(self, tickets: list[int], work: Callable[[], T]) -> T | Exception:
+        """If the GPU has failed, the process ends, and every task learns the cause from that."""
+        try:
+            with self._duty.working_for(tickets):
+                return work()
+        except (Exception, SystemExit) as error:
+            try:
+                failures.require_working(self._device, error)
+            except CudaError as broken:
+                raise error if isinstance(error, CudaError) else broken from None
+            return failures.portable(error, "The shared model")
 
     def _attend(self, link: Link) -> None:
-        with contextlib.suppress(EOFError):
-            link.send(WELCOME)
-            opening, _ = link.receive()
+        with contextlib.suppress(EOFError), contextlib.ExitStack() as using:
+            link.send("welcome")
+            (opening, most_rows), parcels = link.receive()
+            self._work.put(functools.partial(self._open, opening, link, loading := Future[Model]()))
+            using.callback(loading.add_done_callback, functools.partial(_release, link))
             try:
-                model = _await(self._submit(functools.partial(self._open, link, opening)), link)
-                link.send(model.loaded.most_rows)
+                model = _await(loading, link)
                 while True:
-                    link.send(self._score(link, model, link.receive()[1]))
-            except BaseException as error:
-                if not self._broken:  # or else every task learns the cause from the process's end
-                    link.send(failures.portable(error, "The shared model"))
-
-    def _submit(self, work: Callable[[], T]) -> Future[T]:
-        def watched() -> T:
-            self._computing = True
-            try:
-                return work()
-            except BaseException as error:
-                self._end_if_broken(error)
-                raise
-            finally:
-                self._computing = False
-
-        return self._compute.submit(watched)
-
-    def _end_if_broken(self, error: BaseException) -> None:
-        try:
-            failures.require_working(self._device, error)
-        except CudaError as broken:
-            self._broken = self._broken or (error if isinstance(error, CudaError) else broken)
-            os.eventfd_write(self._wake, 1)
-
-    def _open(self, link: Link, opening: Opening) -> ServedModel:
-        def load() -> ServedModel:
-            link.send(NEED_MODEL)
-            scorer: UserModel = link.receive()[0]
-            target = scorer.open_format(self._device)
-            try:
-                return ServedModel(scorer, target, scorer.load(self._device))
+                    model.most_rows = min(model.most_rows, most_rows)
+                    link.send(self._score(link, model, opening, parcels) or model.most_rows)
+                    del parcels
+                    (_, most_rows), parcels = link.receive()
             except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            cache.give_memory_back()  # earlier jobs' models may be what fills the GPU
-            return ServedModel(scorer, target, scorer.load(self._device))
+                link.send(failures.portable(error, "The shared model"))
 
-        opening.files.adopt()
-        return cache.cached_on(self._device, opening.key, load)
+    def _open(self, opening: Opening, link: Link, loading: Future[Model]) -> None:
+        if loading.set_running_or_notify_cancel():
+            opening.files.adopt()
+            model = self._on_behalf(
+                [opening.ticket], lambda: model_of(opening.scorer, self._device)
+            )
+            if isinstance(model, Exception):
+                return loading.set_exception(model)
+            model.users.add(link)
+            loading.set_result(model)
 
-    def _score(self, link: Link, model: ServedModel, parcels: list[Parcel]) -> Scored | Fault:
-        results: list[pa.Array] = []
+    def _score(
+        self, link: Link, model: Model, opening: Opening, parcels: list[Parcel]
+    ) -> Answer | Fault | None:
         for may_merge in (True, False):
-            results.clear()
+            answers = []
             # Unpacked again for the second try, since the model may have changed its input.
             for batch in unpacked(parcels, model.target):
-                answer = self._waiting.add(model, batch, may_merge)
-                self._submit(self._waiting.score_next)
-                if (outcome := _await(answer, link)) is None:
-                    break
-                if isinstance(outcome, Fault):
+                answer = self._waiting.add(model, opening, batch, may_merge)
+                self._work.put(self._waiting.score_next)
+                if isinstance(outcome := _await(answer, link), Fault):
                     return outcome
-                results.append(outcome)
+                if outcome is None:
+                    break
+                answers.append(outcome)
             else:
                 break
-        return Scored(results, {})
+        return Answer.joined(answers) if answers else None
+
+
+def _release(link: Link, loading: Future[Model]) -> None:
+    if not (loading.cancelled() or loading.exception()):
+        loading.result().users.remove(link)
 
 
 def _await(work: Future[T], link: Link) -> T:

@@ -1,44 +1,42 @@
 """The batches that wait for the device. Small ones go together; none is held back to grow."""
 
 import contextlib
+import itertools
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import pyarrow as pa
-
-from spark_gpu_bind.data.formats import NumpyFormat
-from spark_gpu_bind.inference import failures
 from spark_gpu_bind.inference.arguments import Arguments, joined
+from spark_gpu_bind.inference.contracts import Answer
 from spark_gpu_bind.inference.failures import Fault
-from spark_gpu_bind.inference.recovery import LoadedModel
-from spark_gpu_bind.inference.user_model import UserModel
+from spark_gpu_bind.inference.model import Model
+from spark_gpu_bind.inference.shared import Opening
 
 # None: it failed among others' rows, and must be tried alone.
-Outcome: TypeAlias = pa.Array | Fault | None
-
-
-class ServedModel(NamedTuple):
-    scorer: UserModel
-    target: NumpyFormat
-    loaded: LoadedModel
+Outcome: TypeAlias = Answer | Fault | None
 
 
 @dataclass
 class _Waiting:
-    model: ServedModel
+    model: Model
+    task: Opening
     batch: Arguments
     may_merge: bool
     answer: Future[Outcome]
     uploading: Arguments | None = None
 
     @property
+    def kind(self) -> object:
+        """Batches of one kind can go to the model as one."""
+        return self.model, self.task.scorer.zone, self.batch.layout
+
+    @property
     def room(self) -> tuple[int, int]:
         """The rows and bytes that one call could take beside this batch."""
-        rows, size = self.model.scorer.batch_limits
-        rows = min(rows, self.model.loaded.most_rows)
-        return rows - self.batch.rows, size - self.batch.array_bytes
+        rows, size = self.task.scorer.batch_limits
+        return min(rows, self.model.most_rows) - self.batch.rows, size - self.batch.array_bytes
 
     @property
     def is_small(self) -> bool:
@@ -47,34 +45,44 @@ class _Waiting:
 
 
 class WaitingBatches:
-    def __init__(self) -> None:
+    def __init__(self, on_behalf: Callable[[list[int], Callable[[], Any]], Any]) -> None:
+        """`on_behalf` does work for some tickets, and returns its value or its error."""
+        self._on_behalf = on_behalf
         self._line: list[_Waiting] = []
         self._lock = threading.Lock()
 
-    def add(self, model: ServedModel, batch: Arguments, may_merge: bool) -> Future[Outcome]:
-        waiting = _Waiting(model, batch, may_merge, Future())
+    def add(self, model: Model, task: Opening, batch: Arguments, merge: bool) -> Future[Outcome]:
+        waiting = _Waiting(model, task, batch, merge, Future())
         with self._lock:
             self._line.append(waiting)
         return waiting.answer
 
     def score_next(self) -> None:
-        """Call it once for each `add`. It raises what would end a task, and tells those waiting."""
-        if not (taken := [w for w in self._take() if w.answer.set_running_or_notify_cancel()]):
-            return
-        batches = [each.batch for each in taken]
+        """Call it once for each `add`."""
+        if taken := [w for w in self._take() if w.answer.set_running_or_notify_cancel()]:
+            outcomes = self._on_behalf([w.task.ticket for w in taken], lambda: self._score(taken))
+            for n, each in enumerate(taken):
+                if isinstance(outcomes, Exception):
+                    each.answer.set_exception(outcomes)
+                else:
+                    each.answer.set_result(outcomes[n])
+
+    def _score(self, taken: list[_Waiting]) -> list[Outcome]:
+        first, model = taken[0], taken[0].model
+        batch, first.uploading = first.uploading or first.batch, None
+        if len(taken) > 1:
+            (batch,) = joined([each.batch for each in taken], model.target)
+        self._upload_next()
+        if isinstance(outcome := model.answer(first.task.scorer, batch), Fault):
+            if outcome.out_of_memory and len(taken) > 1:  # they may each have fitted
+                model.most_rows = max(batch.rows // 2, *(each.batch.rows for each in taken))
+            return (
+                [outcome.portable("The shared model")] if len(taken) == 1 else [None] * len(taken)
+            )
         if len(taken) == 1:
-            batches = [taken[0].uploading or taken[0].batch]
-        for each in taken:
-            each.uploading = None
-        try:
-            self._upload_next()
-            outcomes = _score(taken[0].model, batches)
-        except BaseException as error:
-            for each in taken:
-                each.answer.set_exception(error)
-            raise
-        for each, outcome in zip(taken, outcomes, strict=True):
-            each.answer.set_result(outcome)
+            return [outcome]
+        starts = itertools.accumulate((each.batch.rows for each in taken), initial=0)
+        return [outcome.part(at, each.batch.rows) for at, each in zip(starts, taken, strict=False)]
 
     def _upload_next(self) -> None:
         """Only one batch, so that the line takes no more of the GPU's memory as it grows."""
@@ -94,7 +102,7 @@ class WaitingBatches:
             rows, size = first.room
             taken, self._line = [first], []
             for other in others:
-                alike = other.model is first.model and other.batch.layout == first.batch.layout
+                alike = other.kind == first.kind
                 fits = other.batch.rows <= rows and other.batch.array_bytes <= size
                 if alike and fits and first.may_merge and other.may_merge:
                     taken.append(other)
@@ -102,21 +110,3 @@ class WaitingBatches:
                 else:
                     self._line.append(other)
             return taken
-
-
-def _score(model: ServedModel, batches: list[Arguments]) -> list[Outcome]:
-    merged = batches if len(batches) == 1 else joined(batches, model.target)
-    outcome = model.scorer.score(model.target, model.loaded.call, merged, {})
-    if isinstance(outcome, Fault):
-        if outcome.out_of_memory and merged[0].rows > 1:
-            model.loaded.does_not_fit(merged[0].rows)
-        fault = outcome._replace(error=failures.portable(outcome.error, "The shared model"))
-        del outcome  # now, and not at the next collection: it holds the failed call's tensors
-        return [fault] if len(batches) == 1 else [None] * len(batches)
-    if len(batches) == 1:
-        return [outcome.results[0]]
-    results, outcomes = outcome.results[0], []
-    for batch in batches:
-        outcomes.append(pa.concat_arrays([results[: batch.rows]]))  # a copy, of only these rows
-        results = results[batch.rows :]
-    return outcomes

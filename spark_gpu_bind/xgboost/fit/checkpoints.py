@@ -9,7 +9,7 @@ from pyspark.sql import SparkSession
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.errors import ModelFileError
-from spark_gpu_bind.storage.checkpoints import Checkpoint, Checkpoints
+from spark_gpu_bind.storage.checkpoints import BoosterCheckpoint, Checkpoints
 from spark_gpu_bind.storage.systems import explaining
 from spark_gpu_bind.xgboost.fit.fingerprint import fingerprint
 from spark_gpu_bind.xgboost.fit.inputs import Inputs
@@ -31,7 +31,7 @@ class FitCheckpoints:
         self, spark: SparkSession, values: FitValues, inputs: Inputs, continued: bytes | None
     ) -> None:
         self.latest: bytes | None = None
-        self.others: list[Checkpoint] = []
+        self.others: list[BoosterCheckpoint] = []
         self._store: Checkpoints | None = None
         if not values.checkpoint_dir:
             return
@@ -50,7 +50,7 @@ class FitCheckpoints:
                 f"{self._old_folder}.spark-gpu-bind-previous/checkpoint.ubj"
             )
         if old and _may_continue_format_1(values, self._old_folder):
-            self.others.append(Checkpoint(FORMAT_1, old, failed=True))
+            self.others.append(BoosterCheckpoint(FORMAT_1, old, failed=True))
         log.debug("Checkpoints of other fits with key %.16s: %d", key, len(self.others))
 
     def save(self, booster: bytes) -> None:

@@ -11,7 +11,7 @@ from spark_gpu_bind.gang.driver.launch import launch
 from spark_gpu_bind.gang.driver.restarts import with_restarts
 from spark_gpu_bind.xgboost.fit import inputs, objectives
 from spark_gpu_bind.xgboost.fit.checkpoints import FitCheckpoints
-from spark_gpu_bind.xgboost.fit.sharing import Apart
+from spark_gpu_bind.xgboost.fit.sharing import PickledAlone
 from spark_gpu_bind.xgboost.fit.training import Trained, Training
 from spark_gpu_bind.xgboost.fit.values import FitValues
 from spark_gpu_bind.xgboost.saved.description import Description
@@ -48,7 +48,7 @@ def fit(
             roles=prepared.roles,
             censored=prepared.censored,
             # A validation DataFrame stays on the driver.
-            sets=[Apart(replace(each, validation=None)) for each in sets],
+            sets=[PickledAlone(replace(each, validation=None)) for each in sets],
             continued=continued,
             known_classes=known.classes if known else None,
             own_checkpoint=checkpoints.latest,

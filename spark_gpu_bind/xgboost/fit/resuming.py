@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.errors import ModelFileError
-from spark_gpu_bind.storage.checkpoints import Checkpoint
+from spark_gpu_bind.storage.checkpoints import BoosterCheckpoint
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.schema import Feature
 from spark_gpu_bind.xgboost.fit.rounds import STATE_ATTRIBUTE, FitState, has_stopped
@@ -45,7 +45,7 @@ def choose_start(
     fresh: Sequence[FitState],
     continued: bytes | None,
     own: bytes | None,
-    others: Sequence[Checkpoint],
+    others: Sequence[BoosterCheckpoint],
 ) -> Start:
     """This fit's own checkpoint, or else the furthest of another fit on the same rows.
 

@@ -44,14 +44,14 @@ def matrix_key(values: FitValues) -> str | None:
 
 
 @dataclass(frozen=True)
-class Apart:
+class PickledAlone:
     """Pickled by itself, so that a callback that several sets hold starts afresh in each."""
 
     values: FitValues
 
-    def __reduce__(self) -> tuple[Callable[[bytes], "Apart"], tuple[bytes]]:
+    def __reduce__(self) -> tuple[Callable[[bytes], "PickledAlone"], tuple[bytes]]:
         return _unpickled, (cloudpickle.dumps(self.values),)  # type: ignore[no-untyped-call]
 
 
-def _unpickled(pickled: bytes) -> Apart:
-    return Apart(pickle.loads(pickled))
+def _unpickled(pickled: bytes) -> PickledAlone:
+    return PickledAlone(pickle.loads(pickled))

@@ -8,7 +8,7 @@ from spark_gpu_bind import logs
 from spark_gpu_bind.errors import DataError, PreflightError
 from spark_gpu_bind.gang import placement
 from spark_gpu_bind.gang.rank.context import RankContext
-from spark_gpu_bind.storage.checkpoints import Checkpoint
+from spark_gpu_bind.storage.checkpoints import BoosterCheckpoint
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.encoder import Encoder
 from spark_gpu_bind.xgboost.features.roles import LABEL, VALIDATION
@@ -17,7 +17,7 @@ from spark_gpu_bind.xgboost.fit import boosting, communicator, constraints, gpu_
 from spark_gpu_bind.xgboost.fit.checksum import checksum, checksum_by_column
 from spark_gpu_bind.xgboost.fit.matrices import MatrixBuilder
 from spark_gpu_bind.xgboost.fit.rounds import FitState, Rounds
-from spark_gpu_bind.xgboost.fit.sharing import MATRIX_PARAMETERS, Apart, matrix_key
+from spark_gpu_bind.xgboost.fit.sharing import MATRIX_PARAMETERS, PickledAlone, matrix_key
 from spark_gpu_bind.xgboost.fit.statistics import Findings, RowStatistics
 from spark_gpu_bind.xgboost.fit.values import FitValues
 from spark_gpu_bind.xgboost.saved.description import CLASSIFIER, Description, Label, booster_facts
@@ -43,11 +43,11 @@ class Training:
     features: Sequence[Feature]
     roles: Mapping[str, str]
     censored: bool  # whether the label is a lower and an upper bound
-    sets: Sequence[Apart]  # they differ only in what `sharing` allows
+    sets: Sequence[PickledAlone]  # they differ only in what `sharing` allows
     continued: bytes | None  # the booster of `xgb_model`, whose features are settled
     known_classes: tuple[Label, ...] | None
     own_checkpoint: bytes | None
-    other_checkpoints: Sequence[Checkpoint]
+    other_checkpoints: Sequence[BoosterCheckpoint]
     most_bytes: int  # once the models take more, the remaining sets are left to another launch
     among_warm_workers: bool  # whether the hook has left small idle workers on the GPUs
 

@@ -13,7 +13,8 @@ from pyspark import Broadcast, TaskContext
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import arrays, formats
 from spark_gpu_bind.errors import DataError
-from spark_gpu_bind.inference.pipeline import Steps
+from spark_gpu_bind.inference.contracts import Answer, Inline
+from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.results import to_arrow
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.encoder import Encoder
@@ -29,6 +30,7 @@ _MAX_BATCH_ROWS = 1 << 18  # Spark holds a batch's input rows until their result
 
 
 class Batch(NamedTuple):
+    encoder: Encoder
     features: Any  # as the encoder staged them
     margins: NDArray[np.float32] | None
 
@@ -39,11 +41,16 @@ class Prediction:
     key: Hashable
     columns: Sequence[str]
     features: Sequence[Feature]
-    inputs: int
+    width: int
     missing: float
     outputs: pa.StructType
     margin_column: str | None
     batch_size: int | None
+    bad_rows = BadRows()
+
+    @property
+    def returns(self) -> pa.DataType:
+        return self.outputs if self.outputs.num_fields > 1 else self.outputs[0].type
 
     def name_columns(self, count: int) -> Sequence[str]:
         return self.columns
@@ -57,33 +64,34 @@ class Prediction:
         with library.refusing_fallback(device):
             booster = library.load_booster(saved)
             booster.set_param({"device": str(device), "nthread": task.cpus() if task else 1})
-            library.require_on(device, booster)
         return booster
 
-    def steps(self, first: pa.RecordBatch, target: formats.NumpyFormat) -> Steps["Booster", Batch]:
+    def check(self, booster: "Booster", device: Device) -> None:
+        with library.refusing_fallback(device):
+            library.require_on(device, booster)
+
+    def inputs(self, first: pa.RecordBatch, target: formats.NumpyFormat) -> Inline:
         encoder = Encoder(self._sized(first), self.missing, target)
         rows = min(encoder.rows_within(BATCH_BYTES), _MAX_BATCH_ROWS)
         if self.outputs.get_field_index(CONTRIBUTIONS) >= 0:
             rows = max(min(rows, BATCH_BYTES // (4 * encoder.width)), 1)
-        return Steps(
-            self.batch_size or rows,
-            sys.maxsize if self.batch_size else 2 * BATCH_BYTES,
-            lambda table: Batch(encoder.stage(table), self._margins(table)),
-            lambda booster, batch: self._predict(booster, encoder, target, batch),
+        return Inline(
+            (self.batch_size, sys.maxsize) if self.batch_size else (rows, 2 * BATCH_BYTES),
+            lambda table: Batch(encoder, encoder.stage(table), self._margins(table)),
         )
 
     def _sized(self, first: pa.RecordBatch) -> list[Feature]:
         """A model from elsewhere knows only its total width."""
         unsized = [n for n, feature in enumerate(self.features) if feature.width is None]
-        remainder = self.inputs - sum(feature.width or 0 for feature in self.features)
+        remainder = self.width - sum(feature.width or 0 for feature in self.features)
         features = list(self.features)
         for n in unsized:
             shape = arrays.row_shape(first[alias(n)]) if len(unsized) > 1 else (remainder,)
             features[n] = replace(features[n], width=(shape or (0,))[0])
-        if (width := sum(feature.width or 0 for feature in features)) != self.inputs:
+        if (width := sum(feature.width or 0 for feature in features)) != self.width:
             lengths = {feature.name: feature.width for feature in features}
             raise DataError(
-                f"The model takes {self.inputs} values, but its columns hold {width}: {lengths}. "
+                f"The model takes {self.width} values, but its columns hold {width}: {lengths}. "
                 "Give from_booster the features that the model was trained on."
             )
         return features
@@ -96,9 +104,8 @@ class Prediction:
             raise DataError(f"The base_margin column {self.margin_column!r} has nulls. Fill them.")
         return margins
 
-    def _predict(
-        self, booster: "Booster", encoder: Encoder, target: formats.NumpyFormat, batch: Batch
-    ) -> pa.Array:
+    def call(self, booster: "Booster", batch: Batch, target: formats.NumpyFormat) -> list[pa.Array]:
+        encoder = batch.encoder
         matrix, margins, device = encoder.assemble(batch.features), batch.margins, target.device
         formats.require_on(device, matrix, "A batch", "Remove the call that sets another device.")
         if margins is not None and not encoder.sparse:
@@ -131,6 +138,9 @@ class Prediction:
                 if output.name == LEAVES:
                     values = values.reshape(matrix.shape[0], -1)
                 results.append(to_arrow(values, output.type))
+        return results
+
+    def answer(self, results: list[pa.Array], batch: Batch, device: Device) -> Answer:
         if len(results) == 1:
-            return results[0]
-        return pa.StructArray.from_arrays(results, fields=list(self.outputs))
+            return Answer(results[0], {})
+        return Answer(pa.StructArray.from_arrays(results, fields=list(self.outputs)), {})

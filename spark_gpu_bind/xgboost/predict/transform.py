@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pyspark import Broadcast
@@ -60,15 +61,16 @@ def transform(
         key=("xgboost", booster.key),
         columns=projected_names(found) + [MARGIN] * len(margins),
         features=found,
-        inputs=description.inputs,
+        width=description.inputs,
         missing=description.missing,
         outputs=arrow_type(wanted),
         margin_column=margin.name if margin else None,
         batch_size=batch_size,
     )
     returns = wanted if len(wanted) > 1 else wanted[0].dataType
-    predict = column_function(spark, prediction, returns, "xgboost_predict", on_gpu, mapped)
-    scratch = f"xgboost_{uuid.uuid4().hex}"
+    scratch, title = f"xgboost_{uuid.uuid4().hex}", "xgboost_predict"
+    identity = repr(replace(prediction, booster=b""))
+    predict = column_function(spark, prediction, identity, returns, title, on_gpu, mapped)
 
     def result(name: str) -> Column:
         return column(scratch)[name] if len(wanted) > 1 else column(scratch)

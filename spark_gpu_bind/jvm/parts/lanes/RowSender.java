@@ -17,7 +17,7 @@ import org.apache.spark.sql.types.StructType;
  */
 public final class RowSender implements Serializable {
   private static final int WORTH_A_LANE = 64 << 10, WORTH_PADDING = 2 << 10, ROWS_AHEAD = 1 << 17;
-  private static final int LEAST_CAPACITY = 4 << 20, MOST_CAPACITY = 256 << 20;
+  private static final long LEAST_CAPACITY = 4 << 20, USUAL_CAPACITY = 256 << 20, MOST_CAPACITY = 1 << 30;
   private static final long ROW_NUMBER = (1L << 33) - 1;
 
   private final StructType columns;
@@ -29,32 +29,44 @@ public final class RowSender implements Serializable {
     this.columns = columns;
   }
 
-  /** `id` is monotonically_increasing_id(). A partition's first row follows the rows' type. */
+  /** `id` is monotonically_increasing_id(). The rows' type comes before a partition's first row. */
   public synchronized byte[] send(InternalRow values, long id) {
     if (projection == null) projection = UnsafeProjection.create(columns);
     UnsafeRow row = projection.apply(values);
-    byte[] data = (byte[]) row.getBaseObject();
-    int size = row.getSizeInBytes();
-    if ((id & ROW_NUMBER) == 0) {
-      byte[] type = ("spark_gpu_bind:places:" + columns.json() + "\n").getBytes(StandardCharsets.UTF_8);
-      byte[] first = Arrays.copyOf(type, type.length + size);
-      System.arraycopy(data, 0, first, type.length, size);
-      return first;
-    }
+    if (row.getSizeInBytes() > LEAST_CAPACITY) projection = null; // or it would keep twice that much
+    byte[] sent = placed((byte[]) row.getBaseObject(), row.getSizeInBytes());
+    if ((id & ROW_NUMBER) != 0) return sent;
+    byte[] type = ("spark_gpu_bind:places:" + columns.json() + "\n").getBytes(StandardCharsets.UTF_8);
+    byte[] first = Arrays.copyOf(type, type.length + sent.length);
+    System.arraycopy(sent, 0, first, type.length, sent.length);
+    return first;
+  }
+
+  private byte[] placed(byte[] data, int size) {
     rows++;
     bytes += size;
     // Spark cuts its batches, and flushes them, by the bytes that it sees: about 6 MiB of rows each.
     int padding = size >= WORTH_PADDING && Plans.SPARK_4 ? size / 32 & ~7 : 0;
     byte[] sent = lane == null ? null : lane.put(data, size, padding);
-    if (sent == null && bytes > WORTH_A_LANE && TaskContext.get() != null) {
-      long wanted = Long.highestOneBit(bytes / rows * ROWS_AHEAD);
-      int capacity = (int) Math.min(Math.max(wanted, (long) LEAST_CAPACITY), (long) MOST_CAPACITY);
-      if (lane == null || capacity >= 4 * lane.capacity) {
+    if (sent == null && bytes > WORTH_A_LANE) {
+      long wanted = Math.min(Long.highestOneBit(bytes / rows * ROWS_AHEAD), USUAL_CAPACITY);
+      long forThisRow = Math.min(4 * Long.highestOneBit(size), MOST_CAPACITY);
+      int capacity = (int) Math.max(Math.max(wanted, forThisRow), LEAST_CAPACITY);
+      if (lane == null || capacity >= 4L * lane.capacity || forThisRow > lane.capacity) {
         lane = new Lane(capacity, TaskContext.get());
         sent = lane.put(data, size, padding);
       }
     }
     return sent == null ? Arrays.copyOf(data, size) : sent;
+  }
+
+  /** Spark shares a shuffle only between equal plans. */
+  public boolean equals(Object other) {
+    return other instanceof RowSender && columns.equals(((RowSender) other).columns);
+  }
+
+  public int hashCode() {
+    return columns.hashCode();
   }
 
   public String toString() {

@@ -4,11 +4,7 @@ import org.apache.spark.TaskContext;
 import org.apache.spark.rdd.RDD;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.catalyst.expressions.Expression;
-import org.apache.spark.sql.catalyst.plans.logical.ArrowEvalPython;
-import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
-import org.apache.spark.sql.execution.PlanLater;
 import org.apache.spark.sql.execution.SparkPlan;
-import org.apache.spark.sql.execution.SparkStrategy;
 import org.apache.spark.sql.execution.python.ArrowEvalPythonExec;
 import org.apache.spark.sql.execution.python.EvalPythonEvaluatorFactory;
 import org.apache.spark.sql.execution.python.EvalPythonExec$ArgumentMetadata;
@@ -17,7 +13,6 @@ import org.apache.spark.sql.internal.SQLConf;
 import org.apache.spark.sql.types.DataType;
 import org.apache.spark.sql.types.StructType;
 import scala.collection.Iterator;
-import scala.collection.immutable.Nil$;
 import scala.collection.immutable.Seq;
 import scala.reflect.ClassTag$;
 import scala.runtime.AbstractFunction0;
@@ -26,15 +21,15 @@ import scala.runtime.AbstractFunction0;
  * Spark's operator for UDFs, with a low limit on the bytes of this one's batches of places, and with
  * ArrayResults. Without the limit, the GPU would wait for 10,000 rows: for images, a whole partition.
  */
-public final class PromptScorerExec extends ArrowEvalPythonExec {
+public final class ScorerExec extends ArrowEvalPythonExec {
   private static final long BATCH_BYTES = 192 << 10; // just over 10,000 unpadded places
 
-  public PromptScorerExec(Seq calls, Seq results, SparkPlan child, int evalType) {
+  public ScorerExec(Seq calls, Seq results, SparkPlan child, int evalType) {
     super(calls, results, child, evalType);
   }
 
   public SparkPlan withNewChildInternal(SparkPlan child) {
-    return new PromptScorerExec(udfs(), resultAttrs(), child, evalType());
+    return new ScorerExec(udfs(), resultAttrs(), child, evalType());
   }
 
   public RDD doExecute() {
@@ -42,20 +37,11 @@ public final class PromptScorerExec extends ArrowEvalPythonExec {
     return child().execute().mapPartitionsWithEvaluator(new Evaluators(this), ClassTag$.MODULE$.apply(InternalRow.class));
   }
 
-  public static final class Strategy extends SparkStrategy {
-    public scala.collection.immutable.List apply(LogicalPlan plan) {
-      if (!(plan instanceof ArrowEvalPython) || !Planner.takesPlaces((ArrowEvalPython) plan)) return Nil$.MODULE$;
-      ArrowEvalPython scorer = (ArrowEvalPython) plan;
-      return Plans.one(
-          new PromptScorerExec(scorer.udfs(), scorer.resultAttrs(), new PlanLater(scorer.child()), scorer.evalType()));
-    }
-  }
-
   private static final class Evaluators extends EvalPythonEvaluatorFactory {
     final EvalPythonEvaluatorFactory stock;
     final DataType returns;
 
-    Evaluators(PromptScorerExec scorer) {
+    Evaluators(ScorerExec scorer) {
       super(scorer.child().output(), scorer.udfs(), scorer.output());
       stock = scorer.evaluatorFactory();
       returns = ((Expression) scorer.udfs().head()).dataType();

@@ -1,11 +1,8 @@
-"""End idle workers and idle shared models whose GPU memory a task may need.
+"""End idle workers and idle residents whose GPU memory a task may arrival.
 
 Nobody knows what a task will need, so what it cannot reuse may keep only a small part of the card.
 """
 
-import contextlib
-import os
-import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -16,7 +13,7 @@ from spark_gpu_bind import logs, processes
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.executor.folder import ExecutorFolder
 from spark_gpu_bind.executor.pool import holdings
-from spark_gpu_bind.executor.pool.registry import IDLE, LEAVING, MODEL, Pool, WorkerEntry
+from spark_gpu_bind.executor.pool.registry import Pool, State, WorkerEntry
 from spark_gpu_bind.executor.sampling import client as sampler
 from spark_gpu_bind.executor.sampling.records import Memory
 from spark_gpu_bind.settings import Settings
@@ -25,7 +22,9 @@ SMALL_BYTES = 1 << 30  # a context and a little more: this much of each worker i
 log = logs.logger(__name__)
 
 
-class Need(NamedTuple):
+class Arrival(NamedTuple):
+    """A task that is about to start."""
+
     gpus: list[Gpu]
     gpu_set: str
     stage: int
@@ -36,31 +35,31 @@ class Need(NamedTuple):
 
 
 @dataclass
-class Room:
+class Evictor:
     folder: ExecutorFolder
     pool: Pool
     settings: Settings
     _harmless: set[tuple[int, WorkerEntry]] = field(default_factory=set)  # to a stage
 
-    def make(self, need: Need, entries: list[WorkerEntry]) -> bool:
+    def make_way(self, arrival: Arrival, entries: list[WorkerEntry]) -> bool:
         """Waits for the memory, up to WAIT_SECONDS. False if it returned at once."""
-        workers = [entry for entry in entries if entry.overlaps(need.gpu_set)]
+        workers = [entry for entry in entries if entry.overlaps(arrival.gpu_set)]
         # One task can run two workers, which must not end each other.
         idle = [
             e
             for e in workers
-            if not e.has_task and (e.stage != str(need.stage) or e.state == LEAVING)
+            if not e.has_task and (e.stage != str(arrival.stage) or e.state is State.LEAVING)
         ]
-        if (asked := {(need.stage, entry) for entry in idle}) <= self._harmless:
+        if (asked := {(arrival.stage, entry) for entry in idle}) <= self._harmless:
             return False
         idle = [entry for entry in idle if entry.alive]
-        memories = sampler.memory(self.folder, need.gpus).values() if idle else ()
-        surplus = {e for each in memories for e in self._surplus(each, workers, idle, need)}
-        if need.clean:
-            own = [e for e in idle if need.reusable(e) and e not in surplus][:1]
+        memories = sampler.memory(self.folder, arrival.gpus).values() if idle else ()
+        surplus = {e for each in memories for e in self._surplus(each, workers, idle, arrival)}
+        if arrival.clean:
+            own = [e for e in idle if arrival.reusable(e) and e not in surplus][:1]
             surplus |= set(idle) - set(own)
         self._harmless = {pair for pair in asked if pair[1] not in surplus}
-        self._end(surplus, memories, need.stage)
+        self._end(surplus, memories, arrival.stage)
         return True
 
     def clear(self, gpus: list[Gpu], memories: Collection[Memory]) -> int:
@@ -69,12 +68,14 @@ class Room:
         idle = {
             entry
             for entry in self.pool.entries()
-            if entry.overlaps(gpu_set) and entry.state in (IDLE, MODEL) and entry.alive
+            if entry.overlaps(gpu_set)
+            and entry.state in (State.IDLE, State.RESIDENT)
+            and entry.alive
         }
         return self._end(idle, memories, None)
 
     def _surplus(
-        self, memory: Memory, workers: list[WorkerEntry], idle: list[WorkerEntry], need: Need
+        self, memory: Memory, workers: list[WorkerEntry], idle: list[WorkerEntry], arrival: Arrival
     ) -> list[WorkerEntry]:
         allowed = self.settings.idle_memory * memory.total
         if memory.used - SMALL_BYTES <= allowed:
@@ -83,14 +84,14 @@ class Room:
         if not holdings.is_complete(memory, found):
             if memory.used - SMALL_BYTES * len(workers) <= allowed:
                 return []
-            wanted = need.wanted_among(idle)
+            wanted = arrival.wanted_among(idle)
             return [entry for entry in idle if entry not in wanted]
         sizes = Counter(dict.fromkeys(idle, -SMALL_BYTES))
         for each in found:
-            if each.worker and each.worker in sizes:
+            if each.worker and each.worker in sizes and each.ends_with_worker:
                 sizes[each.worker] += each.size or 0
         large = [entry for entry, size in sizes.most_common() if size > 0]
-        wanted = need.wanted_among(large) if large else []
+        wanted = arrival.wanted_among(large) if large else []
         others, surplus = [entry for entry in large if entry not in wanted], []
         while sum(sizes[entry] for entry in others) > allowed:
             surplus.append(others.pop(0))
@@ -100,17 +101,15 @@ class Room:
         held = [each for memory in memories for each in holdings.holdings(memory, list(idle))]
         ending: dict[int, int | None] = {}
         for entry in idle:
-            if entry.state != LEAVING and self.pool.retire_if_unused(entry, stage):
+            if entry.state is not State.LEAVING and self.pool.retire_if_unused(entry, stage):
                 log.info("Process %s ends: a task needs the memory of its GPU.", entry.pid)
                 self.folder.count("evictions")
-            elif not any(e.pid == entry.pid and e.state == LEAVING for e in self.pool.entries()):
+            elif (entry.pid, State.LEAVING) not in {(e.pid, e.state) for e in self.pool.entries()}:
                 continue  # a task has it
             ending[int(entry.pid)] = int(entry.start_time)
-            # A model's engine may be a child, which would outlive its worker.
-            for child in (h.pid for h in held if h.worker == entry and h.pid != int(entry.pid)):
-                ending[child] = processes.start_time(child)
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(child, signal.SIGKILL)
+            for each in held:
+                if each.worker == entry and each.ends_with_worker:
+                    ending[each.pid] = processes.start_time(each.pid)
         deadline = time.monotonic() + self.settings.wait_seconds
         for pid, born in ending.items():
             while born and processes.start_time(pid) == born and time.monotonic() < deadline:

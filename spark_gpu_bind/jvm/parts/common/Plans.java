@@ -4,6 +4,7 @@ import java.util.ArrayList;
 import java.util.List;
 import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.expressions.objects.Invoke;
+import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.catalyst.trees.TreeNode;
 import org.apache.spark.sql.types.DataType;
 import org.apache.spark.sql.types.ObjectType;
@@ -12,7 +13,7 @@ import scala.collection.immutable.Nil$;
 
 /** Catalyst from Java, written so that one source compiles for Scala 2.12 and 2.13. */
 final class Plans {
-  /** Only then does the jar hold rows_spark4/. */
+  /** Only then does the jar hold lanes_spark4/. */
   static final boolean SPARK_4 = !org.apache.spark.package$.MODULE$.SPARK_VERSION().startsWith("3.");
 
   static List list(Object sequence) {
@@ -36,6 +37,17 @@ final class Plans {
     List children = list(node.children());
     children.set(position, child);
     return node.withNewChildren(seq(children));
+  }
+
+  static LogicalPlan child(LogicalPlan node) {
+    return (LogicalPlan) node.children().head();
+  }
+
+  /** A copy with one argument of its constructor replaced. The others differ between Sparks. */
+  static TreeNode with(TreeNode node, Object old, Object anew) {
+    Object[] arguments = new Object[node.productArity()];
+    for (int n = 0; n < arguments.length; n++) arguments[n] = node.productElement(n) == old ? anew : node.productElement(n);
+    return node.makeCopy(arguments);
   }
 
   /** A call of a public method that never returns null. */

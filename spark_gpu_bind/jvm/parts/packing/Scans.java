@@ -1,7 +1,5 @@
 package spark_gpu_bind;
 
-import java.util.ArrayList;
-import java.util.List;
 import java.util.Map;
 import org.apache.spark.sql.SparkSession;
 import org.apache.spark.sql.execution.FileSourceScanExec;
@@ -36,10 +34,6 @@ final class Scans {
     HadoopFsRelation wide = new HadoopFsRelation(
         files.location(), files.partitionSchema(), files.dataSchema(), files.bucketSpec(), files.fileFormat(),
         files.options(), own);
-    List arguments = new ArrayList();
-    for (int n = 0; n < scan.productArity(); n++) {
-      arguments.add(scan.productElement(n) == files ? (Object) wide : scan.productElement(n));
-    }
-    return (SparkPlan) scan.makeCopy(arguments.toArray());
+    return (SparkPlan) Plans.with(scan, files, wide);
   }
 }

@@ -23,12 +23,13 @@ import org.apache.spark.util.TaskCompletionListener;
  */
 final class Lane implements TaskCompletionListener {
   private static final int TASK = 0, RELEASED = 8, HEADER = 4096, STEP = 1 << 20, LARGE_ROW = 16 << 10;
-  private static final long SHM_LEFT_TO_OTHERS = 2L << 30;
+  private static final long LEFT_TO_OTHERS = 2L << 30; // of the file system, for shuffles and spills
   private static final ByteBuffer ZEROS = ByteBuffer.allocateDirect(STEP);
   private static final SecureRandom RANDOM = new SecureRandom();
 
   final int capacity;
   private final int id = RANDOM.nextInt();
+  private File folder = new File("/dev/shm");
   private FileChannel file;
   private ByteBuffer memory; // null where there is no room for a lane, and after the task
   private int written; // counts on past the capacity, a power of two, and may overflow
@@ -36,10 +37,10 @@ final class Lane implements TaskCompletionListener {
 
   Lane(int capacity, TaskContext task) {
     this.capacity = capacity;
-    File folder = new File("/dev/shm");
-    if (!folder.canWrite() || folder.getUsableSpace() < SHM_LEFT_TO_OTHERS + capacity) {
+    if (!folder.canWrite() || !hasRoom(capacity)) {
       if (SparkEnv.get().serializerManager().encryptionEnabled()) return;
       folder = SparkEnv.get().blockManager().diskBlockManager().localDirs()[0];
+      if (!hasRoom(capacity)) return;
     }
     HashSet options = new HashSet();
     options.add(StandardOpenOption.CREATE_NEW);
@@ -66,8 +67,9 @@ final class Lane implements TaskCompletionListener {
     if (memory == null || size > capacity) return null;
     int offset = written & (capacity - 1);
     int skipped = offset + size > capacity ? capacity - offset : 0;
-    if (written - memory.getInt(RELEASED) + skipped + size > capacity) return null;
+    if ((long) (written - memory.getInt(RELEASED)) + skipped + size > capacity) return null;
     if (skipped > 0) offset = 0;
+    if (reserved < offset + size && !hasRoom(size)) return null;
     try {
       // A full file system gives an error here, where a mapped write would get a signal.
       if (size >= LARGE_ROW && size <= 4 * STEP && reserved < offset + size) {
@@ -86,6 +88,10 @@ final class Lane implements TaskCompletionListener {
     place.putInt(id).putInt(size).putInt(written);
     written += skipped + size;
     return place.array();
+  }
+
+  private boolean hasRoom(int size) {
+    return folder.getUsableSpace() >= LEFT_TO_OTHERS + size;
   }
 
   private void writeZeros(long position, int size) throws IOException {

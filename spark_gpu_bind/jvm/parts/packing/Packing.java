@@ -9,7 +9,6 @@ import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.catalyst.plans.logical.Project;
 import org.apache.spark.sql.execution.*;
 import org.apache.spark.sql.execution.joins.BroadcastHashJoinExec;
-import scala.collection.immutable.Nil$;
 
 /**
  * Under this package's own calls, has an array of scanned numbers packed at the scan, in bulk.
@@ -17,32 +16,32 @@ import scala.collection.immutable.Nil$;
  * Spark plans first, so that no estimate or choice of a join changes. The packed column never leaves
  * its stage, whose output adaptive execution takes from the logical plan.
  */
-public final class PackStrategy extends SparkStrategy {
+public final class Packing extends Strategy {
   private static final int LEAST_ELEMENTS = 8;
   private final ThreadLocal planning = new ThreadLocal();
 
-  public scala.collection.immutable.List apply(LogicalPlan plan) {
+  SparkPlan planned(LogicalPlan plan) {
     Object outer = planning.get();
     // The session's planner would plan a stream without its state.
-    if (plan == outer || !sendsRows(plan) || plan.isStreaming()) return Nil$.MODULE$;
+    if (plan == outer || !sendsRows(plan) || plan.isStreaming()) return null;
     planning.set(plan);
     try {
       SparkPlan usual = (SparkPlan) new PlanLater(plan).session().sessionState().planner().plan(plan).next();
       SparkPlan scan = usual;
       while (streamed(scan) >= 0) scan = below(scan);
-      return Plans.one(Scans.canGiveBatches(scan) ? packing(usual, new package$AttributeSeq(scan.output())) : usual);
+      return Scans.canGiveBatches(scan) ? packing(usual, new package$AttributeSeq(scan.output())) : usual;
     } finally {
       planning.set(outer);
     }
   }
 
   private static boolean sendsRows(LogicalPlan plan) {
+    if (plan.getTagValue(SENT).isDefined()) return true;
     if (!(plan instanceof Project)) return false;
     for (Object column : Plans.list(((Project) plan).projectList())) {
       if (!(column instanceof Alias && ((Alias) column).child() instanceof Invoke)) continue;
       Expression target = ((Invoke) ((Alias) column).child()).targetObject();
-      Object callee = target instanceof Literal ? ((Literal) target).value() : null;
-      if (callee instanceof RowSender || callee instanceof Catalog.Keep) return true;
+      if (target instanceof Literal && ((Literal) target).value() instanceof Catalog.Sender) return true;
     }
     return false;
   }
@@ -65,7 +64,7 @@ public final class PackStrategy extends SparkStrategy {
     PackedArray parts = new PackedArray(array, scanned);
     List columns = Plans.list(((ProjectExec) node).projectList());
     for (int n = 0; n < columns.size(); n++) columns.set(n, replaced((Expression) columns.get(n), array, parts.whole));
-    return projected(columns, below(node), parts.atScan);
+    return projected(node, columns, parts.atScan);
   }
 
   /** The plan with the packed column added, and without the columns that only the array needed. */
@@ -80,13 +79,19 @@ public final class PackStrategy extends SparkStrategy {
       if (!(column instanceof Attribute) || needed.contains((Attribute) column)) columns.add(column);
     }
     columns.add(isScan ? (Object) packed : (Object) packed.toAttribute());
-    if (isScan) return new PackColumnsExec(Plans.seq(columns), Scans.givingBatches(node));
-    return projected(columns, below(node), packed);
+    if (!isScan) return projected(node, columns, packed);
+    return inPlaceOf(node, new PackColumnsExec(Plans.seq(columns), inPlaceOf(node, Scans.givingBatches(node))));
   }
 
-  private static SparkPlan projected(List columns, SparkPlan child, Alias packed) {
-    AttributeSet needed = new ProjectExec(Plans.seq(columns), child).references();
-    return new ProjectExec(Plans.seq(columns), carrying(child, needed, packed));
+  private static SparkPlan projected(SparkPlan old, List columns, Alias packed) {
+    AttributeSet needed = new ProjectExec(Plans.seq(columns), below(old)).references();
+    return inPlaceOf(old, new ProjectExec(Plans.seq(columns), carrying(below(old), needed, packed)));
+  }
+
+  /** Spark's later rules expect each node to know its logical plan. */
+  private static SparkPlan inPlaceOf(SparkPlan old, SparkPlan anew) {
+    anew.copyTagsFrom(old);
+    return anew;
   }
 
   /** The first array among these expressions that is worth packing; else null. */

@@ -1,0 +1,193 @@
+"""The life of the resident: the process that serves all tasks of one set of GPUs, its guests.
+
+    worker --starts--> keeper --starts--> resident, bound like a worker
+       |                 | outlives that worker, ends with the JVM, and notes why the other ended
+       +------------ any worker connects, through the pool's private folder ------------->
+
+Each guest locks one byte of a file, its ticket. The resident writes there whose work it is doing.
+So the keeper can end work that nobody waits for, even if it holds the resident's Python lock.
+"""
+
+import contextlib
+import faulthandler
+import fcntl
+import functools
+import itertools
+import os
+import pkgutil
+import secrets
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from spark_gpu_bind import logs, processes, settings
+from spark_gpu_bind.binding import assignment, cache, memory_share
+from spark_gpu_bind.binding.isolate import isolate
+from spark_gpu_bind.devices.gpu import Gpu
+from spark_gpu_bind.devices.masks import hiding_variables
+from spark_gpu_bind.executor.folder import executor_folder
+from spark_gpu_bind.executor.pool.registry import Family, Pool, State, WorkerEntry
+from spark_gpu_bind.helpers import Helper
+
+NAME = "python-model"  # as top and ps show it
+# For abandoned work to return: with the GPU unwanted, with others waiting, and once asked to stop.
+_PATIENT_SECONDS, _HURRIED_SECONDS, _STOP_SECONDS = 5.0, 1.0, 0.5
+_POLL_SECONDS, _NOTE_SECONDS, _RECORD_BYTES = 0.1, 5.0, 1 << 14
+_starting = threading.Lock()  # a file lock does not exclude this process's own threads
+log = logs.logger(__name__)
+
+
+class Duty:
+    """The resident's own view, which its server gets."""
+
+    def __init__(self, pool: Pool, entry: WorkerEntry, listener: socket.socket) -> None:
+        self.listener, self._pool, self._entry = listener, pool, entry
+        self._turns = itertools.count()
+
+    def is_over(self) -> bool:
+        return self._pool.in_state_since(self._entry) is None
+
+    @contextlib.contextmanager
+    def working_for(self, tickets: Iterable[int]) -> Iterator[None]:
+        file, record = _tickets(self._entry.family), [next(self._turns), *set(tickets)]
+        os.pwrite(file, " ".join(map(str, record)).encode() + b"\n", 0)
+        try:
+            yield
+        finally:
+            os.pwrite(file, b"\n", 0)
+
+
+@dataclass(frozen=True)
+class Resident:
+    """`server` names, as "module:function", what is given the Duty."""
+
+    gpus: list[Gpu]
+    addresses: list[str]
+    server: str
+
+    def connect(self) -> tuple[WorkerEntry, socket.socket | None]:
+        """Starts the process if there is none, or raises HelperError. No socket if it just left."""
+        folder = executor_folder()
+        with contextlib.closing(Pool(folder)) as pool:
+            family = self._family(pool)
+            with _starting, folder.locked(f"resident-{family.gpu_set}"):
+                serving = (entry for entry in pool.living() if entry.is_resident_for(family))
+                entry = next(serving, None) or self._start(family)
+            return entry, pool.connect(entry)
+
+    @contextlib.contextmanager
+    def visit(self, stage: int) -> Iterator[int]:
+        """Gives a ticket. Meanwhile, no other task has the process end for its memory."""
+        ticket = 1 + secrets.randbits(40)
+        with contextlib.closing(Pool(executor_folder())) as pool:
+            file = _tickets(self._family(pool))
+            with pool.using_resident(self._family(pool), stage):
+                fcntl.lockf(file, fcntl.LOCK_EX, 1, ticket)
+                try:
+                    yield ticket
+                finally:
+                    fcntl.lockf(file, fcntl.LOCK_UN, 1, ticket)
+
+    def cause_of_death(self, entry: WorkerEntry) -> str:
+        """Empty if it was ended for another guest's abandoned work: then ask again."""
+        deadline, note = time.monotonic() + _NOTE_SECONDS, _note(entry).with_suffix(".ended")
+        while not note.exists() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS / 10)
+        return note.read_text(errors="replace") if note.exists() else "See the executor's stderr."
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.gpus)) or "the CPU"
+
+    def _family(self, pool: Pool) -> Family:
+        return Family(pool.gpu_set(self.gpus), str(os.getpgrp()))
+
+    def _start(self, family: Family) -> WorkerEntry:
+        keep = functools.partial(self._keep, processes.enclosing_jvm(), family)
+        with Helper(keep, hiding_variables(), tie="nothing") as keeper:
+            entry = keeper.answer()
+        log.debug("Process %s starts, as the resident of %s.", entry.pid, self)
+        return entry
+
+    def _keep(self, jvm: int, family: Family) -> Iterator[WorkerEntry]:
+        jvm_start, pool = processes.start_time(jvm), Pool(executor_folder())
+        os.pwrite(file := _tickets(family), b"\n", 0)
+        with Helper(functools.partial(self._serve, family), for_user_code=True) as resident:
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the resident gets it too, and ends first
+            yield (entry := resident.answer())
+            last_work, since = list[bytes](), 0.0
+            while (status := resident.process.poll()) is None:
+                if processes.start_time(jvm) != jvm_start:
+                    return _stop(resident.process, settings.load().wait_seconds)
+                work = os.pread(file, _RECORD_BYTES, 0).partition(b"\n")[0].split()
+                if not work or work != last_work or any(_is_held(file, int(t)) for t in work[1:]):
+                    last_work, since = work, time.monotonic()
+                wanted = _is_held(file, 0) or pool.in_state_since(entry) is None
+                if time.monotonic() - since > (_HURRIED_SECONDS if wanted else _PATIENT_SECONDS):
+                    _stop(resident.process, _STOP_SECONDS)
+                    break
+                time.sleep(_POLL_SECONDS)
+        log.debug("The resident %s ends, with status %s.", entry.pid, status)
+        with contextlib.suppress(FileNotFoundError):  # Spark has removed the executor's folder
+            if status == 0:
+                return _note(entry).unlink()
+            with open(_note(entry), "a" if status else "w") as note:
+                note.write(_in_words(status) if status else "")
+            _note(entry).rename(_note(entry).with_suffix(".ended"))
+
+    def _serve(self, family: Family) -> Iterator[WorkerEntry]:
+        processes.rename(NAME)
+        memory_share.lift_inherited()
+        assignment.publish(isolate(self.gpus, self.addresses, settings.load()))
+        pool, pid = Pool(executor_folder()), os.getpid()
+        entry = WorkerEntry(family, str(pid), str(processes.start_time(pid)), State.RESIDENT)
+        with open(_note(entry), "a") as note, pool.listen(entry) as listener:
+            faulthandler.enable(note, all_threads=False)
+            yield entry
+            try:
+                pkgutil.resolve_name(self.server)(Duty(pool, entry, listener))
+            except Exception as error:
+                print(f"{type(error).__name__}: {error}", file=note, flush=True)
+                raise
+            finally:
+                pool.move(entry, State.LEAVING)
+                cache.of_process.close_resources()
+
+
+@functools.cache
+def _tickets(family: Family) -> int:
+    """Never closed, since that would drop all of this process's locks on the file."""
+    path = executor_folder().path / f"resident-{family.gpu_set}-{family.daemon}.tickets"
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _is_held(file: int, ticket: int) -> bool:
+    """0 asks about all tickets."""
+    os.lseek(file, ticket, os.SEEK_SET)
+    try:
+        os.lockf(file, os.F_TEST, 1 if ticket else 0)
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
+
+
+def _stop(process: "subprocess.Popen[bytes]", seconds: float) -> None:
+    process.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+
+
+def _note(entry: WorkerEntry) -> Path:
+    return executor_folder().path / f"resident-{entry.pid}-{entry.start_time}"
+
+
+def _in_words(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "It was killed, which most often means that the host or container ran out of memory."
+    if status < 0:
+        return f"It got signal {-status} ({signal.strsignal(-status)})."
+    return f"Its exit status was {status}."

@@ -1,0 +1,170 @@
+"""One task's scoring: rows -> batches -> Inputs -> Runner -> results -> column."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from spark_gpu_bind import logs
+from spark_gpu_bind.data.regroup import regroup_within
+from spark_gpu_bind.errors import DataError, GpuMemoryError
+from spark_gpu_bind.inference import failures
+from spark_gpu_bind.inference.contracts import Answer, Inputs, Piece, Runner, Scorer
+from spark_gpu_bind.inference.failures import Fault
+from spark_gpu_bind.inference.feed import Feed
+from spark_gpu_bind.inference.results import among_nulls
+
+RESULT, ERROR = "result", "error"
+T = TypeVar("T")
+log = logs.logger(__name__)
+
+
+class _Batch(NamedTuple):
+    table: pa.Table
+    good: NDArray[np.bool_]  # the rows that go to the model; the others have an error, or a null
+    errors: dict[int, str]
+    gathered: Any
+
+
+class _OnThisThread(Executor):
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **_: Any) -> Future[T]:
+        (done := Future[T]()).set_result(work(*arguments))
+        return done
+
+
+class Loop:
+    def __init__(self, scorer: Scorer, runner: Runner) -> None:
+        self._scorer, self._runner, self._policy = scorer, runner, scorer.bad_rows
+        self._inputs: Inputs
+        self._loading = True
+        self._tally = failures.Tally(self._policy.max_share)
+        self._cleanup = contextlib.ExitStack()
+
+    def score(self, source: Iterator[list[pa.Array]]) -> Iterator[pa.Array]:
+        """A result for each of the source's rows, in order, in batches of the scorer's own size."""
+        running: collections.deque[Future[tuple[_Batch, Answer]]] = collections.deque()
+        with self._cleanup, contextlib.closing(self._runner):
+            calls = self._threads(self._runner.width)
+            feed = Feed(self._read(source), self._has_room)
+            self._cleanup.callback(feed.close)
+            self._runner.load()
+            self._loading = False
+            for batch in feed:
+                running.append(calls.submit(self._answer_when_ready, batch))
+                del batch
+                if len(running) == self._runner.width:
+                    yield self._column(*running.popleft().result())
+            while running:
+                yield self._column(*running.popleft().result())
+            self._tally.require_few_errors()
+
+    def _threads(self, width: int) -> Executor:
+        threads = ThreadPoolExecutor(width, "spark-gpu-bind") if width > 1 else _OnThisThread()
+        self._cleanup.callback(threads.shutdown, wait=False, cancel_futures=True)
+        return threads
+
+    def _read(self, source: Iterator[list[pa.Array]]) -> Iterator[Future[_Batch]]:
+        batches = (pa.record_batch(c, list(self._scorer.name_columns(len(c)))) for c in source)
+        if (first := next(batches, None)) is not None:
+            self._inputs = self._scorer.inputs(first, self._runner.target)
+            preparing = self._threads(self._inputs.width)
+            for table in regroup_within(itertools.chain([first], batches), *self._inputs.limits):
+                for part in _cut(table, self._runner.most_rows):
+                    yield preparing.submit(self._make_ready, part)
+
+    def _has_room(self, waiting: Sequence[Future[_Batch]]) -> bool:
+        if self._loading and self._inputs.may_run_ahead():
+            waiting = [batch for batch in waiting if not batch.done()]
+        return len(waiting) < self._inputs.width
+
+    def _make_ready(self, table: pa.Table) -> _Batch:
+        good, errors, ready = np.ones(table.num_rows, bool), {}, []
+        for column in table.columns if self._policy.skip_nulls else ():
+            good &= column.is_valid().to_numpy()
+        positions, done = np.flatnonzero(good), 0
+        for rows, value in self._prepared(_only(table, good)) if positions.size else ():
+            if isinstance(value, Fault):
+                errors[int(positions[done])], good[positions[done]] = value.message, False
+            else:
+                ready.append(value)
+            done += rows.num_rows
+        return _Batch(table, good, errors, self._runner.gather(ready) if ready else None)
+
+    def _prepared(self, table: pa.Table, searching: bool = False) -> list[Piece]:
+        """Runs of good rows, and single bad ones."""
+        pieces: list[Piece] = []
+        for piece in self._inputs.prepare(table, searching):
+            halves = []
+            if isinstance(fault := piece.ready, Fault):
+                halves = self._search(piece.rows, fault, lambda half: self._prepared(half, True))
+            pieces += itertools.chain(*halves) if halves else [piece]
+        return pieces
+
+    def _answer_when_ready(self, batch: Future[_Batch]) -> tuple[_Batch, Answer]:
+        return batch.result()._replace(gathered=None), self._answer(batch.result())
+
+    def _answer(self, batch: _Batch) -> Answer:
+        positions, nothing = np.flatnonzero(batch.good), pa.nulls(1, self._scorer.returns)
+        outcome: Answer | Fault | None = None
+        if 0 < positions.size <= self._runner.most_rows:
+            outcome = self._runner.run(batch.gathered)
+        if not positions.size:
+            outcome = Answer(nothing[:0], {})
+        elif not isinstance(outcome, Answer):
+            # Each part is made ready again, since a model may change its input.
+            rows, again = _only(batch.table, batch.good), self._answer_afresh
+            if outcome is None:
+                outcome = Answer.joined(list(map(again, _cut(rows, self._runner.most_rows))))
+            else:
+                halves = self._search(rows, outcome, again)
+                outcome = Answer.joined(halves) if halves else Answer(nothing, {0: outcome.message})
+        errors = {int(positions[row]): text for row, text in outcome.errors.items()}
+        return Answer(among_nulls(outcome.results, batch.good), batch.errors | errors)
+
+    def _answer_afresh(self, table: pa.Table) -> Answer:
+        return self._answer(self._make_ready(table))
+
+    def _search(self, table: pa.Table, fault: Fault, attempt: Callable[[pa.Table], T]) -> list[T]:
+        """The outcome of each half; none for a bad row. Raises, unless the task can go on."""
+        half = (table.num_rows + 1) // 2
+        if fault.out_of_memory and table.num_rows == 1:
+            raise GpuMemoryError(
+                f"{self._runner.device.name} has too little free memory for even one row: "
+                f"{failures.shortened(table)}. Run fewer tasks on each GPU, or use a smaller "
+                f"model or row, or pass shared=True. {fault.message}"
+            ) from fault.error
+        if fault.out_of_memory and half < self._runner.most_rows:
+            self._runner.most_rows = half
+            log.warning("Out of GPU memory. Batches now have %d rows.", half)
+        outcomes = list(map(attempt, _cut(table, half))) if table.num_rows > 1 else []
+        if not (fault.out_of_memory or self._policy.report):
+            raise fault.error if outcomes else failures.with_row(fault.error, table)
+        return outcomes
+
+    def _column(self, batch: _Batch, answer: Answer) -> pa.Array:
+        errors, rows = answer.errors, batch.table.num_rows
+        if not self._policy.report:
+            for row in sorted(errors):  # its result does not fit the type
+                error = DataError(errors[row].removeprefix("DataError: "))
+                raise failures.with_row(error, batch.table.slice(row))
+            return answer.results
+        self._tally.add(batch.table, int(batch.good.sum()) + len(batch.errors), errors)
+        texts = (
+            pa.array(map(errors.get, range(rows)), "string") if errors else pa.nulls(rows, "utf8")
+        )
+        return pa.StructArray.from_arrays([answer.results, texts], [RESULT, ERROR])
+
+
+def _cut(table: pa.Table, rows: int) -> list[pa.Table]:
+    rows = min(rows, table.num_rows)
+    return [table.slice(start, rows) for start in range(0, table.num_rows, rows)]
+
+
+def _only(table: pa.Table, chosen: NDArray[np.bool_]) -> pa.Table:
+    return table if chosen.all() else table.filter(chosen)

@@ -1,0 +1,139 @@
+"""Load the Java in parts/ into a session. Each part compiles, links and fails by itself."""
+
+import enum
+import functools
+import gc
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from pyspark.sql import SparkSession
+
+from spark_gpu_bind import logs, settings
+from spark_gpu_bind.jvm import compiler, scheduling
+from spark_gpu_bind.spark import jars
+from spark_gpu_bind.spark.driver_internals import is_connect
+from spark_gpu_bind.spark.version import spark_version
+
+CATALOG = "spark_gpu_bind"
+_SETTING = f"spark.sql.catalog.{CATALOG}"
+log = logs.logger(__name__)
+
+
+class Part(enum.Enum):
+    """The name is its folder's, and the value its main class's."""
+
+    ONCE = "ScoreOnce"
+    LANES = "Lanes"
+    PACKING = "Packing"
+    BLOCKS = "Blocks"
+    FILES = "Files"
+
+
+_RULES = (Part.ONCE, Part.LANES, Part.PACKING)
+_lock = threading.RLock()
+_obstacles: weakref.WeakKeyDictionary[SparkSession, dict[Part, str]] = weakref.WeakKeyDictionary()
+_warned: weakref.WeakKeyDictionary[SparkSession, set[str]] = weakref.WeakKeyDictionary()
+_have_jar: weakref.WeakSet[object] = weakref.WeakSet()
+_built: list[tuple[Path, dict[Part, str]]] = []
+
+
+def obstacle(spark: SparkSession, part: Part) -> str:
+    """Loads the part if it can. Returns why it cannot, or nothing."""
+    with _lock:
+        scheduling.leave_out_failed_gpus(spark)
+        if part not in (known := _obstacles.setdefault(spark, {})):
+            known[part] = _try_to_load(spark, part)
+        return known[part]
+
+
+def load_route(spark: SparkSession, part: Part) -> bool:
+    """Whether the session has this mapped route. If it cannot, the first call warns."""
+    if _is_off(part):
+        return False
+    if cause := obstacle(spark, part):
+        if _is_news(spark, "route"):
+            warn_of_arrow_route(f"its Java could not be loaded ({cause})")
+        return False
+    load_rules(spark, Part.PACKING, "Spark builds arrays of features itself, which is slower")
+    return True
+
+
+def load_rules(spark: SparkSession, part: Part, without: str) -> bool:
+    """Whether the session has these rules. If it cannot, the first call logs what that means."""
+    if _is_off(part):
+        return False
+    if (cause := obstacle(spark, part)) and _is_news(spark, part.name):
+        log.warning("%s, since spark_gpu_bind's Java could not be loaded (%s).", without, cause)
+    return not cause
+
+
+def warn_of_arrow_route(cause: str) -> None:
+    warnings.warn(
+        f"Rows go through Arrow, which gives the same results and is slower than spark_gpu_bind's "
+        f"mapped route: {cause}. Pass direct_read=False to choose that without a warning.",
+        stacklevel=2,
+    )
+
+
+def _is_off(part: Part) -> bool:
+    return part in _RULES and not settings.load().planner_rules
+
+
+def _is_news(spark: SparkSession, topic: str) -> bool:
+    with _lock:
+        is_new = topic not in (told := _warned.setdefault(spark, set()))
+        told.add(topic)
+        return is_new
+
+
+def _try_to_load(spark: SparkSession, part: Part) -> str:
+    connect = is_connect(spark)
+    try:
+        if not _built:
+            in_driver = functools.partial(jars.compile_in_driver, spark)
+            _built.append(_build(compiler.in_new_jvm if connect else in_driver))
+        jar, left_out = _built[0]
+        if part in left_out:
+            return left_out[part]
+        if (owner := spark if connect else spark.sparkContext) not in _have_jar:
+            spark.addArtifact(str(jar)) if connect else jars.add_jar(spark, jar)
+            _have_jar.add(owner)
+        if spark.conf.get(_SETTING, None) is None:
+            spark.conf.set(_SETTING, "spark_gpu_bind.Catalog")
+        spark.sql(f"select {CATALOG}.{part.value}()").schema  # noqa: B018 (analysed, and not run)
+        if part is Part.ONCE and not connect:
+            # A scorer's column may be used in any session, and the JVM can reach only later ones.
+            sessions = (s for s in gc.get_referrers(type(spark)) if isinstance(s, SparkSession))
+            jars.install_rules(spark, part.value, sessions)
+    except Exception as error:  # a vendor's Spark, a locked server or a client without Java
+        return _in_short(error)
+    return ""
+
+
+def _build(compile: compiler.Compile) -> tuple[Path, dict[Part, str]]:
+    """The jar, and why any part is not in it."""
+
+    def jar(parts: Iterable[Part]) -> Path:
+        folders = ["common", *(part.name.lower() for part in parts)]
+        folders += ["lanes_spark4"] * ("lanes" in folders and spark_version() >= (4, 0))
+        return compiler.build_jar([f"parts/{folder}" for folder in folders], compile)
+
+    left_out = {}
+    try:
+        return jar(Part), {}
+    except Exception:
+        jar([])  # if this fails too, no part can be had
+    for part in Part:
+        try:
+            jar([part])
+        except Exception as error:
+            left_out[part] = _in_short(error)
+    return jar(part for part in Part if part not in left_out), left_out
+
+
+def _in_short(error: Exception) -> str:
+    log.debug("Some Java cannot be loaded.", exc_info=error)
+    return " ".join(str(error).split("\n\tat ")[0].split("JVM stacktrace")[0].split())[:300]

@@ -1,0 +1,70 @@
+package spark_gpu_bind;
+
+import org.apache.spark.sql.SparkSession;
+import org.apache.spark.sql.connector.catalog.FunctionCatalog;
+import org.apache.spark.sql.connector.catalog.Identifier;
+import org.apache.spark.sql.connector.catalog.functions.*;
+import org.apache.spark.sql.types.*;
+import org.apache.spark.sql.util.CaseInsensitiveStringMap;
+
+/**
+ * The way in, for classic and Connect sessions alike. A function's name is that of its class, so
+ * this refers to no part, and works whichever of them is missing or broken.
+ */
+public final class Catalog implements FunctionCatalog {
+  private String name;
+
+  public void initialize(String name, CaseInsensitiveStringMap options) {
+    this.name = name;
+  }
+
+  public String name() {
+    return name;
+  }
+
+  public Identifier[] listFunctions(String[] namespace) {
+    return new Identifier[0]; // none is for users
+  }
+
+  public UnboundFunction loadFunction(Identifier function) {
+    try {
+      Object found = Linkage.checked("spark_gpu_bind." + function.name()).newInstance();
+      if (found instanceof Call) return (Call) found;
+      if (found instanceof Rules) ((Rules) found).install(SparkSession.active());
+      return new Loaded();
+    } catch (ReflectiveOperationException error) {
+      throw new IllegalStateException(error.toString());
+    } catch (LinkageError error) {
+      throw new IllegalStateException(error.toString());
+    }
+  }
+
+  /** A part that changes plans. Naming it in a query installs it. */
+  public interface Rules {
+    void install(SparkSession session) throws ReflectiveOperationException;
+  }
+
+  /** Takes the types that it is given. Spark calls a subclass's `invoke` from generated code. */
+  public abstract static class Call implements UnboundFunction, ScalarFunction {
+    DataType[] types;
+
+    public BoundFunction bind(StructType input) {
+      types = new DataType[input.fields().length];
+      for (int n = 0; n < types.length; n++) types[n] = input.fields()[n].dataType();
+      return this;
+    }
+
+    public DataType[] inputTypes() { return types; }
+    public boolean isDeterministic() { return false; }
+    public String name() { return getClass().getSimpleName(); }
+    public String description() { return name(); }
+  }
+
+  /** A call that takes rows to Python, and so is worth packing for. */
+  public interface Sender {}
+
+  public static final class Loaded extends Call {
+    public boolean invoke() { return true; }
+    public DataType resultType() { return DataTypes.BooleanType; }
+  }
+}

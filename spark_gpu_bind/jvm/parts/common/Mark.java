@@ -1,0 +1,58 @@
+package spark_gpu_bind;
+
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import org.apache.spark.api.python.PythonFunction;
+import org.apache.spark.api.python.SimplePythonFunction;
+import org.apache.spark.sql.catalyst.expressions.PythonUDF;
+import org.apache.spark.sql.catalyst.plans.logical.ArrowEvalPython;
+import scala.reflect.ClassTag$;
+
+/** The text near the start of a scorer's pickle. inference/column_function.py writes and reads it. */
+final class Mark {
+  static final int UNPLANNED = '?', ARROW = 'A', MAPPED = 'M';
+  private static final String OPENING = "spark_gpu_bind_scorer:";
+  private static final int WITHIN = 4096, KEY_LENGTH = 32;
+
+  final PythonUDF call;
+  final int route;
+  final boolean wantsLane, isGuest;
+  final String key; // equal for calls that give the same results
+  private final int at;
+
+  private Mark(PythonUDF call, String start, int at) {
+    this.call = call;
+    this.at = at;
+    route = start.charAt(at);
+    wantsLane = start.charAt(at + 1) == '1';
+    isGuest = start.charAt(at + 2) == '1';
+    key = start.substring(at + 3, at + 3 + KEY_LENGTH);
+  }
+
+  /** Of a scorer's call, or of the node that runs one. Null for anything else. */
+  static Mark of(Object node) {
+    if (node instanceof ArrowEvalPython) {
+      List calls = Plans.list(((ArrowEvalPython) node).udfs());
+      return calls.size() == 1 ? of(calls.get(0)) : null;
+    }
+    if (!(node instanceof PythonUDF)) return null;
+    StringBuilder start = new StringBuilder();
+    scala.collection.Iterator each = ((scala.collection.Iterable) (Object) ((PythonUDF) node).func().command()).iterator();
+    while (each.hasNext() && start.length() < WITHIN) start.append((char) ((Byte) each.next()).byteValue());
+    int at = start.indexOf(OPENING) + OPENING.length();
+    return at < OPENING.length() ? null : new Mark((PythonUDF) node, start.toString(), at);
+  }
+
+  /** The call's function, told how its rows arrive. A guest's environment gives it a daemon of its own. */
+  PythonFunction taking(int route) {
+    PythonFunction old = call.func();
+    byte[] command = (byte[]) ((scala.collection.Iterable) (Object) old.command()).toArray(ClassTag$.MODULE$.Byte());
+    command = java.util.Arrays.copyOf(command, command.length); // Scala 2.12 gives its own array
+    command[at] = (byte) route;
+    Map variables = new HashMap(old.envVars());
+    if (isGuest) variables.put("_SPARK_GPU_BIND_GUEST", "1");
+    return new SimplePythonFunction(
+        command, variables, old.pythonIncludes(), old.pythonExec(), old.pythonVer(), old.broadcastVars(), old.accumulator());
+  }
+}

@@ -1,0 +1,134 @@
+package spark_gpu_bind;
+
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import org.apache.spark.sql.catalyst.expressions.*;
+import org.apache.spark.sql.catalyst.plans.*;
+import org.apache.spark.sql.catalyst.plans.logical.*;
+import org.apache.spark.sql.catalyst.trees.TreePattern;
+import org.apache.spark.sql.execution.python.ExtractPythonUDFFromAggregate$;
+
+/** Makes each call the node that Spark would make of it last. Above that, the result is a plain column. */
+final class Extraction extends Rewrite {
+  private final Map results = new HashMap(); // by call
+
+  /** The plan, with one function for all of a scorer's calls, told that it is planned. Null without any. */
+  static LogicalPlan marked(LogicalPlan plan) {
+    final Map functions = new HashMap();
+    final Rewrite ofCalls = new Rewrite() {
+      Object of(Object call) {
+        Mark mark = Mark.of(call);
+        if (mark == null) return call;
+        if (!functions.containsKey(mark.key)) functions.put(mark.key, mark.taking(Mark.ARROW));
+        return Plans.with(mark.call, mark.call.func(), functions.get(mark.key));
+      }
+    };
+    plan = new Rewrite() {
+      Object of(Object node) { return ((LogicalPlan) node).transformExpressionsUp(ofCalls); }
+    }.up(plan);
+    return functions.isEmpty() ? null : plan;
+  }
+
+  Object of(Object given) {
+    LogicalPlan node = (LogicalPlan) given;
+    boolean takesRows = node instanceof UnaryNode || node instanceof Join;
+    if (!takesRows || node instanceof BaseEvalPython || node instanceof Command || firstCall(node) == null) return node;
+    LogicalPlan changed = node instanceof Aggregate ? ExtractPythonUDFFromAggregate$.MODULE$.apply(node) : node;
+    if (node instanceof Aggregate && changed instanceof Project) {
+      changed = (LogicalPlan) Plans.withChild(changed, 0, extracted(Plans.child(changed)));
+    }
+    changed = extracted(changed);
+    return changed.output().equals(node.output()) ? changed : new Project(node.output(), changed);
+  }
+
+  private LogicalPlan extracted(LogicalPlan node) {
+    for (PythonUDF call = firstCall(node); call != null; call = firstCall(node)) {
+      int side = sideWith(call, node);
+      if (side < 0) { // it takes columns of both sides
+        Object condition = ((Join) node).condition();
+        LogicalPlan pairs = (LogicalPlan) Plans.with(node, condition, scala.None$.MODULE$);
+        return extracted(new Filter((Expression) ((Join) node).condition().get(), pairs));
+      }
+      final Expression same = call.canonicalized();
+      LogicalPlan rows = (LogicalPlan) Plans.list(node.children()).get(side);
+      LogicalPlan scored = results.containsKey(same) ? exposing((Attribute) results.get(same), rows) : null;
+      if (scored == null) scored = scoring(call, rows);
+      final Object result = results.get(same);
+      node = (LogicalPlan) ((LogicalPlan) Plans.withChild(node, side, scored)).transformExpressionsDown(new Rewrite() {
+        Object of(Object part) { return part instanceof PythonUDF && ((Expression) part).canonicalized().equals(same) ? result : part; }
+      });
+    }
+    return node;
+  }
+
+  /** The arguments become columns, so that Spark optimizes them as it does any. */
+  private LogicalPlan scoring(PythonUDF call, LogicalPlan rows) {
+    List columns = Plans.list(rows.output()), arguments = Plans.list(call.children());
+    for (int n = 0; n < arguments.size(); n++) {
+      if (arguments.get(n) instanceof Attribute) continue;
+      Alias argument = Plans.alias((Expression) arguments.get(n), "scorer_input", NamedExpression$.MODULE$.newExprId());
+      columns.add(argument);
+      arguments.set(n, argument.toAttribute());
+    }
+    Attribute result = Plans.alias(call, "scorer_result", NamedExpression$.MODULE$.newExprId()).toAttribute();
+    results.put(call.canonicalized(), result);
+    Object own = Plans.with(call, call.resultId(), result.exprId()).withNewChildren(Plans.seq(arguments));
+    return new ArrowEvalPython(Plans.one(own), Plans.one(result), new Project(Plans.seq(columns), rows), call.evalType());
+  }
+
+  /** The plan with an earlier, equal call's result among its columns. Null if that is of other rows. */
+  private static LogicalPlan exposing(Attribute result, LogicalPlan plan) {
+    if (plan.outputSet().contains(result)) return plan;
+    List children = Plans.list(plan.children());
+    for (int n = 0; n < children.size(); n++) {
+      LogicalPlan child = passesRows(plan, n) ? exposing(result, (LogicalPlan) children.get(n)) : null;
+      if (child == null) continue;
+      if (!(plan instanceof Project)) return (LogicalPlan) Plans.withChild(plan, n, child);
+      List columns = Plans.list(((Project) plan).projectList());
+      columns.add(result);
+      return new Project(Plans.seq(columns), child);
+    }
+    return null;
+  }
+
+  private static boolean passesRows(LogicalPlan plan, int side) {
+    if (plan instanceof Join) {
+      Object kind = ((Join) plan).joinType();
+      boolean right = kind == RightOuter$.MODULE$;
+      return kind instanceof InnerLike || (side == 0 ? !right && kind != FullOuter$.MODULE$ : right);
+    }
+    return plan instanceof Project || plan instanceof Filter || plan instanceof BaseEvalPython || plan instanceof Sort
+        || plan instanceof RepartitionOperation || plan instanceof Window || plan instanceof LocalLimit
+        || plan instanceof GlobalLimit || plan instanceof SubqueryAlias || plan instanceof Sample
+        || plan instanceof ResolvedHint || plan instanceof Generate && ((Generate) plan).unrequiredChildIndex().isEmpty();
+  }
+
+  private static PythonUDF firstCall(LogicalPlan node) {
+    // Spark must still see the whole of a correlated aggregate, to find its value for no rows.
+    if (node.containsPattern(TreePattern.OUTER_REFERENCE()) && node.containsPattern(TreePattern.AGGREGATE())) return null;
+    return firstCall(Plans.list(node.expressions()), node, false);
+  }
+
+  /** The innermost first. One that takes outer columns waits until Spark has made a join of its subquery. */
+  private static PythonUDF firstCall(List expressions, LogicalPlan node, boolean inLambda) {
+    for (Object each : expressions) {
+      Expression part = (Expression) each;
+      if (!part.containsPattern(TreePattern.PYTHON_UDF())) continue;
+      PythonUDF inner = firstCall(Plans.list(part.children()), node, inLambda || part instanceof LambdaFunction);
+      if (inner != null) return inner;
+      Mark mark = Mark.of(part);
+      if (mark == null || mark.route == Mark.UNPLANNED || !mark.call.udfDeterministic()) continue;
+      if (part.containsPattern(TreePattern.OUTER_REFERENCE())) continue;
+      if (inLambda && part.containsPattern(TreePattern.LAMBDA_VARIABLE())) continue;
+      if (sideWith(part, node) >= 0 || node instanceof Join && ((Join) node).joinType() instanceof InnerLike) return mark.call;
+    }
+    return null;
+  }
+
+  private static int sideWith(Expression call, LogicalPlan node) {
+    List children = Plans.list(node.children());
+    for (int n = 0; n < children.size(); n++) if (call.references().subsetOf(((LogicalPlan) children.get(n)).outputSet())) return n;
+    return -1;
+  }
+}

@@ -1,0 +1,73 @@
+package spark_gpu_bind;
+
+import java.util.IdentityHashMap;
+import java.util.List;
+import java.util.Map;
+import org.apache.spark.sql.SparkSession;
+import org.apache.spark.sql.catalyst.expressions.*;
+import org.apache.spark.sql.catalyst.plans.InnerLike;
+import org.apache.spark.sql.catalyst.plans.logical.*;
+import org.apache.spark.sql.catalyst.plans.physical.RangePartitioning;
+import org.apache.spark.sql.catalyst.trees.TreePattern;
+import org.apache.spark.sql.execution.*;
+import org.apache.spark.sql.execution.joins.*;
+import scala.collection.immutable.Nil$;
+
+/** A sort samples its input before it reads it, and some joins without keys read theirs many times. */
+final class Reruns extends Rewrite {
+  private final Object planner;
+  private final Map limitedSorts = new IdentityHashMap(); // these keep the best rows in one pass
+
+  Reruns(SparkSession session) {
+    planner = session.sessionState().planner();
+  }
+
+  Object of(Object given) {
+    LogicalPlan node = (LogicalPlan) given;
+    if (!node.containsPattern(TreePattern.EVAL_PYTHON_UDF())) return node;
+    if (node instanceof GlobalLimit && plannedBy("SpecialLimits", node) instanceof TakeOrderedAndProjectExec) {
+      LogicalPlan sort = node;
+      while (!(sort instanceof Sort)) sort = Plans.child(sort);
+      limitedSorts.put(sort, sort);
+    }
+    if (!readsTwice(node)) return node;
+    List children = Plans.list(node.children());
+    for (int n = 0; n < children.size(); n++) {
+      if (wouldScore((LogicalPlan) children.get(n))) children.set(n, stored((LogicalPlan) children.get(n), false));
+    }
+    return node.withNewChildren(Plans.seq(children));
+  }
+
+  private boolean readsTwice(LogicalPlan node) {
+    if (node instanceof Sort) return ((Sort) node).global() && !limitedSorts.containsKey(node);
+    if (node instanceof RepartitionByExpression) return ((RepartitionByExpression) node).partitioning() instanceof RangePartitioning;
+    Object join = node instanceof Join ? plannedBy("JoinSelection", node) : null;
+    return join instanceof CartesianProductExec
+        || join instanceof BroadcastNestedLoopJoinExec && !(((Join) node).joinType() instanceof InnerLike);
+  }
+
+  private Object plannedBy(String strategy, LogicalPlan node) {
+    List plans = Plans.list(((SparkStrategy) ask(planner.getClass(), planner, strategy)).apply(node));
+    return plans.isEmpty() ? null : plans.get(0);
+  }
+
+  private static boolean wouldScore(LogicalPlan plan) {
+    if (Mark.of(plan) != null) return true;
+    if (plan instanceof RepartitionOperation && ((RepartitionOperation) plan).shuffle()) return false;
+    for (Object child : Plans.list(plan.children())) if (wouldScore((LogicalPlan) child)) return true;
+    return false;
+  }
+
+  /** The same rows, out of a shuffle. Partitions stay whole, so that a retry cannot move a row. */
+  static LogicalPlan stored(LogicalPlan plan, boolean inOrder) {
+    Alias position = Plans.alias(new MonotonicallyIncreasingID(), "scorer_position", NamedExpression$.MODULE$.newExprId());
+    List columns = Plans.list(plan.output());
+    columns.add(position);
+    Object partition = Plans.one(new ShiftRight(position.toAttribute(), new Literal(33, org.apache.spark.sql.types.DataTypes.IntegerType)));
+    Object rows = new Project(Plans.seq(columns), plan);
+    rows = construct(RepartitionByExpression.class, new Object[] {partition, rows, scala.None$.MODULE$});
+    Object order = Plans.one(SortOrder$.MODULE$.apply(position.toAttribute(), Ascending$.MODULE$, Nil$.MODULE$));
+    if (inOrder) rows = construct(Sort.class, new Object[] {order, Boolean.TRUE, rows});
+    return new Project(plan.output(), (LogicalPlan) rows);
+  }
+}

@@ -1,0 +1,96 @@
+package spark_gpu_bind;
+
+import java.lang.reflect.Field;
+import org.apache.spark.sql.SparkSession;
+import org.apache.spark.sql.SparkSessionExtensions;
+import org.apache.spark.sql.catalyst.optimizer.*;
+import org.apache.spark.sql.catalyst.plans.logical.*;
+import org.apache.spark.sql.catalyst.rules.Rule;
+import org.apache.spark.sql.catalyst.trees.TreeNode;
+import org.apache.spark.sql.catalyst.trees.TreePattern;
+import org.apache.spark.sql.internal.SessionState;
+import scala.runtime.AbstractFunction1;
+
+/**
+ * Spark takes a UDF for cheap and pure, and copies it freely. Calling it nondeterministic would ban
+ * it from aggregates and joins, and keep filters from the scan. So this goes around Spark's optimizer:
+ *
+ *   Extraction  before it, makes each call a node of its own, which filters on other columns pass
+ *   Pruning     within it, drops the nodes and the nested fields that nothing reads
+ *   Sharing     has a node that stands in the result twice run once, into a shuffle
+ *   Reruns      after it, puts a shuffle under the operators that read their input twice
+ */
+public final class ScoreOnce implements Catalog.Rules {
+  public void install(SparkSession session) throws ReflectiveOperationException {
+    Around.install(session);
+    // The application's sessions share these, and so do the copies that run streams and caches.
+    SparkSessionExtensions extensions = (SparkSessionExtensions) Rewrite.ask(session.getClass(), session, "extensions");
+    synchronized (extensions) {
+      for (Object rule : Plans.list(extensions.buildOptimizerRules(session))) {
+        if (rule.getClass().getName().equals(Pruning.class.getName())) return;
+      }
+      extensions.injectOptimizerRule(new AbstractFunction1() {
+        public Object apply(Object any) { return new Pruning(); }
+      });
+      extensions.injectPlanNormalizationRule(new AbstractFunction1() {
+        public Object apply(Object later) { return new Installer((SparkSession) later); }
+      });
+    }
+  }
+
+  /** Spark has no hook before its optimizer. This rule runs before it, but also names cached plans. */
+  public static final class Installer extends Rule {
+    private final SparkSession session;
+
+    Installer(SparkSession session) {
+      this.session = session;
+    }
+
+    public TreeNode apply(TreeNode plan) {
+      try {
+        if (((LogicalPlan) plan).containsPattern(TreePattern.PYTHON_UDF())) Around.install(session);
+        return plan;
+      } catch (ReflectiveOperationException error) {
+        throw new IllegalStateException(error);
+      }
+    }
+  }
+
+  public static final class Around extends Optimizer {
+    private final SparkSession session;
+    private final Optimizer stock;
+
+    private Around(SparkSession session) {
+      super(session.sessionState().catalogManager());
+      this.session = session;
+      stock = session.sessionState().optimizer();
+    }
+
+    static synchronized void install(SparkSession session) throws ReflectiveOperationException {
+      if (session.sessionState().optimizer().getClass().getName().equals(Around.class.getName())) return;
+      Field field = SessionState.class.getDeclaredField("optimizer");
+      field.setAccessible(true);
+      field.set(session.sessionState(), new Around(session));
+    }
+
+    public TreeNode execute(TreeNode given) {
+      if (!((LogicalPlan) given).containsPattern(TreePattern.PYTHON_UDF())) return stock.execute(given);
+      LogicalPlan plan = Extraction.marked((LogicalPlan) given);
+      if (plan == null) return stock.execute(given);
+      // Both put a call where its rows come from, so they go first.
+      plan = ((InlineCTE) Rewrite.construct(InlineCTE.class, new Object[0])).apply(plan);
+      plan = OptimizeOneRowRelationSubquery$.MODULE$.apply(plan);
+      return new Reruns(session).down(new Sharing(this, session).optimized(new Extraction().up(plan)));
+    }
+
+    LogicalPlan optimized(LogicalPlan plan) {
+      LogicalPlan result = (LogicalPlan) stock.execute(plan);
+      // Spark's last rules can leave a result unread, as under EXISTS.
+      while (true) {
+        LogicalPlan pruned = Pruning.WITHOUT_UNREAD.down(result);
+        if (pruned == result) return result;
+        result = ColumnPruning$.MODULE$.apply(pruned);
+      }
+    }
+  }
+}

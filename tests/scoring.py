@@ -1,0 +1,45 @@
+"""One task's scoring, on the CPU and without Spark."""
+
+import uuid
+
+import pyarrow as pa
+from pyspark import cloudpickle
+
+from spark_gpu_bind.inference.arguments import ColumnShapes
+from spark_gpu_bind.inference.failures import BadRows
+from spark_gpu_bind.inference.loop import Loop
+from spark_gpu_bind.inference.model import LocalRunner
+from spark_gpu_bind.inference.preparation import Preparation
+from spark_gpu_bind.inference.sealed import Sealed
+from spark_gpu_bind.inference.user_model import UserModel
+
+LONG = pa.int64()
+
+
+def scorer(
+    load,
+    size=None,
+    *,
+    prepare=None,
+    returns=LONG,
+    shapes=None,
+    ragged=False,
+    format="numpy",
+    preparers=2,
+    **policy,
+):
+    preparation = prepare and Preparation(Sealed(None, cloudpickle.dumps(prepare)), preparers)
+    columns, key = ColumnShapes(shapes, ragged), uuid.uuid4().hex
+    return UserModel(
+        load, returns, format, size, columns, key, ["text"], BadRows(**policy), preparation
+    )
+
+
+def task(scorer, batches, on_gpu=False):
+    source = ([batch if isinstance(batch, pa.Array) else pa.array(batch)] for batch in batches)
+    results = Loop(scorer, LocalRunner(scorer, on_gpu, False)).score(source)
+    return (row for batch in results for row in batch.to_pylist())
+
+
+def scored(model, values, batch_size=None, **options):
+    return list(task(scorer(lambda _: model, batch_size, **options), [values]))
