@@ -67,8 +67,10 @@ def blocks_on_disk(spark):
 
 
 def a_model_takes(kind):
-    """NumPy has no null integer, and rows of nested arrays must be rectangles."""
+    """NumPy has no null integer, and no number of 30 digits."""
     element = kind.elementType if isinstance(kind, T.ArrayType) else kind
+    if element == T.DecimalType(30, 0):
+        return False
     return isinstance(element, T.FractionalType | T.StringType | T.BinaryType | T.DateType)
 
 

@@ -41,7 +41,7 @@ public final class Catalog implements FunctionCatalog {
 
   /** A part that changes plans. Naming it in a query installs it. */
   public interface Rules {
-    void install(SparkSession session) throws ReflectiveOperationException;
+    void install(SparkSession session);
   }
 
   /** Takes the types that it is given. Spark calls a subclass's `invoke` from generated code. */

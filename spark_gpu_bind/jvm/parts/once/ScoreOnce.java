@@ -5,7 +5,6 @@ import org.apache.spark.sql.SparkSession;
 import org.apache.spark.sql.SparkSessionExtensions;
 import org.apache.spark.sql.catalyst.optimizer.*;
 import org.apache.spark.sql.catalyst.plans.logical.*;
-import org.apache.spark.sql.catalyst.rules.Rule;
 import org.apache.spark.sql.catalyst.trees.TreeNode;
 import org.apache.spark.sql.catalyst.trees.TreePattern;
 import org.apache.spark.sql.internal.SessionState;
@@ -21,7 +20,7 @@ import scala.runtime.AbstractFunction1;
  *   Reruns      after it, puts a shuffle under the operators that read their input twice
  */
 public final class ScoreOnce implements Catalog.Rules {
-  public void install(SparkSession session) throws ReflectiveOperationException {
+  public void install(SparkSession session) {
     Around.install(session);
     // The application's sessions share these, and so do the copies that run streams and caches.
     SparkSessionExtensions extensions = (SparkSessionExtensions) Rewrite.ask(session.getClass(), session, "extensions");
@@ -32,27 +31,15 @@ public final class ScoreOnce implements Catalog.Rules {
       extensions.injectOptimizerRule(new AbstractFunction1() {
         public Object apply(Object any) { return new Pruning(); }
       });
-      extensions.injectPlanNormalizationRule(new AbstractFunction1() {
-        public Object apply(Object later) { return new Installer((SparkSession) later); }
+      // Spark has no hook before its optimizer. It asks for checks when a session first analyses a query.
+      extensions.injectCheckRule(new AbstractFunction1() {
+        public Object apply(Object later) {
+          Around.install((SparkSession) later);
+          return new AbstractFunction1() {
+            public Object apply(Object plan) { return scala.runtime.BoxedUnit.UNIT; }
+          };
+        }
       });
-    }
-  }
-
-  /** Spark has no hook before its optimizer. This rule runs before it, but also names cached plans. */
-  public static final class Installer extends Rule {
-    private final SparkSession session;
-
-    Installer(SparkSession session) {
-      this.session = session;
-    }
-
-    public TreeNode apply(TreeNode plan) {
-      try {
-        if (((LogicalPlan) plan).containsPattern(TreePattern.PYTHON_UDF())) Around.install(session);
-        return plan;
-      } catch (ReflectiveOperationException error) {
-        throw new IllegalStateException(error);
-      }
     }
   }
 
@@ -60,17 +47,24 @@ public final class ScoreOnce implements Catalog.Rules {
     private final SparkSession session;
     private final Optimizer stock;
 
-    private Around(SparkSession session) {
-      super(session.sessionState().catalogManager());
+    private Around(SparkSession session, Optimizer stock) {
+      super(null); // its own rules never run
       this.session = session;
-      stock = session.sessionState().optimizer();
+      this.stock = stock;
     }
 
-    static synchronized void install(SparkSession session) throws ReflectiveOperationException {
-      if (session.sessionState().optimizer().getClass().getName().equals(Around.class.getName())) return;
-      Field field = SessionState.class.getDeclaredField("optimizer");
-      field.setAccessible(true);
-      field.set(session.sessionState(), new Around(session));
+    static void install(SparkSession session) {
+      SessionState state = session.sessionState();
+      synchronized (state) {
+        if (state.optimizer().getClass().getName().equals(Around.class.getName())) return;
+        try {
+          Field field = SessionState.class.getDeclaredField("optimizer");
+          field.setAccessible(true);
+          field.set(state, new Around(session, state.optimizer()));
+        } catch (ReflectiveOperationException error) {
+          throw new LinkageError(error.toString(), error);
+        }
+      }
     }
 
     public TreeNode execute(TreeNode given) {

@@ -1,0 +1,179 @@
+"""Each row that reaches a scorer is scored once, whatever the query does around it."""
+
+import pytest
+from harness import setting_of
+from plans import AFTER, Sampler, assert_scored_once, random_steps
+from pyspark.sql import functions as F
+
+import spark_gpu_bind as sgb
+from spark_gpu_bind.testing import simulated_cluster
+
+pytestmark = pytest.mark.versions
+ADAPTIVE = "spark.sql.adaptive.enabled"
+ROWS = 120
+
+
+@pytest.fixture(scope="module")
+def spark():
+    with simulated_cluster(
+        1, master="local[2]", conf={"spark.sql.shuffle.partitions": 3}
+    ) as cluster:
+        yield cluster.spark
+
+
+@pytest.fixture(scope="module")
+def table(spark, tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("table"))
+    columns = ["id", "int(id % 4) k", "string(id) text", "struct(id a, string(id) b) pair"]
+    spark.range(0, ROWS, 1, 2).selectExpr(*columns).write.parquet(folder, mode="overwrite")
+    spark.read.parquet(folder).createOrReplaceTempView("t")
+    return spark.table("t")
+
+
+@pytest.fixture
+def sampler(spark, table, tmp_path):
+    (sampler := Sampler(tmp_path)).score.register(spark, "f")
+    return sampler
+
+
+def plan_of(frame):
+    with setting_of(frame.sparkSession, "spark.sql.maxMetadataStringLength", 9999):
+        return frame._jdf.queryExecution().executedPlan().toString()
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *range(len(AFTER)),
+        *(
+            pytest.param(n, marks=[pytest.mark.slow, pytest.mark.thorough])
+            for n in range(len(AFTER), 200)
+        ),
+    ],
+)
+def test_a_random_query_gives_what_it_gives_on_stored_results(spark, table, sampler, seed):
+    with setting_of(spark, ADAPTIVE, (seed + seed // len(AFTER)) % 2 == 0):
+        rows = table.drop("pair")
+        assert_scored_once(rows, sampler, *random_steps(seed), direct_read=seed % 3 > 0)
+
+
+EVERY, LATE = set(range(ROWS)), set(range(6, ROWS))
+OTHERS = "(select id n from range(0, 120, 2))"
+
+
+@pytest.mark.parametrize(
+    ("query", "scored"),
+    [
+        ("select id, f(id) y from t where f(id) > 0.5 and id > 5", LATE),
+        ("select id, f(id) y from t order by f(id)", EVERY),
+        ("select min(id) id, f(id) y from t group by f(id) having f(id) > 0.1", EVERY),
+        ("select id, max(f(id)) y from t where f(id) > 0.3 group by id", EVERY),
+        ("select max(id) id, f(max(id)) y from t group by k having y > 0.1", {116, 117, 118, 119}),
+        ("select id, max(f(id)) over (partition by id) y from t", EVERY),
+        ("select id, explode(array(f(id), f(id))) y from t", EVERY),
+        ("select id, nullif(f(id), 2) y from (select * from t order by id limit 6)", EVERY - LATE),
+        ("select id, f(id) y from (select /*+ coalesce(1) */ * from t where id < 6) limit 9", EVERY - LATE),
+        (f"select id, f(id) y from t join {OTHERS} on id = n and f(id) > 0.5", EVERY),
+        (f"select id, f(id, n) y from t join {OTHERS} on id = n and f(id, n) > 0.5", set(range(0, ROWS, 2))),
+        ("select id, y from range(4) a(j), lateral (select k, id, f(id) y from t) where j = k and id > 5", LATE),
+        ("select id, y from range(4) a(j), lateral (select id, f(id) y from t where j = k) where y > 0.5", EVERY),
+        ("select id, y from t, lateral (select f(id) y) where y > 0.5", EVERY),
+        ("select id, (select max(f(b.id)) from t b where b.id = a.id) y from t a", EVERY),
+        ("select id, y from (select id, f(id) y from t) where id in (select id from t where f(id) > 0.5)", EVERY),
+        ("select * from t where k in (select k from (select k, id, f(id) y from t) where id > 5 and y >= 0) and id < 0", None),
+        ("with g as (select max(id) id, f(max(id)) y from t group by k) select * from g union all select * from g", {116, 117, 118, 119}),
+        ("select id from (select id, f(id) y from t)", set()),
+        ("select id from t a where exists (select f(b.id) from t b where a.id = b.id)", set()),
+    ],
+)  # fmt: skip
+def test_sql_scores_the_rows_that_reach_it_once(spark, sampler, query, scored):
+    rows, answers = spark.sql(query).collect(), sampler.answers()
+    assert scored is None or (answers.keys() == scored and rows)
+    assert all(row.y == answers[row.id] for row in rows if "y" in row)
+
+
+def test_a_limit_is_not_scored_in_each_partition(table, sampler):
+    rows = table.limit(5).select("id", sampler.score("id")).collect()
+    assert dict(rows) == sampler.answers() and len(rows) == 5
+
+
+def test_a_runtime_filter_comes_before_the_scorer(spark, table, sampler):
+    bloom = "spark.sql.optimizer.runtime.bloomFilter.applicationSideScanSizeThreshold"
+    with setting_of(spark, bloom, 0), setting_of(spark, "spark.sql.autoBroadcastJoinThreshold", -1):
+        few = table.where("text like '1%'").select("id")
+        query = table.withColumn("y", sampler.score("id")).join(few, "id").select("id", "y")
+        assert "might_contain" in plan_of(query)
+        rows, answers = dict(query.collect()), sampler.answers()
+    assert rows.items() <= answers.items() and len(rows) == 31 and len(answers) < ROWS
+
+
+@pytest.mark.parametrize("sources", ["parquet", ""])
+def test_filters_reach_the_scan_and_unread_columns_and_fields_do_not(
+    spark, table, sampler, sources
+):
+    with setting_of(spark, "spark.sql.sources.useV1SourceList", sources):
+        scored = spark.read.parquet(*table.inputFiles()).withColumn(
+            "y", sampler.score("id", "text")
+        )
+        once = plan_of(scored.where("y > 0.5 and k = 1").select("pair.a", "y"))
+        twice = plan_of(scored.where("k = 1").select("y").union(scored.where("k = 2").select("y")))
+        unread = plan_of(scored.select("k"))
+    assert (
+        "EqualTo(k,1)" in once
+        and "struct<id:bigint,k:int,text:string,pair:struct<a:bigint>>" in once
+    )
+    assert (
+        "Or(EqualTo(k,1),EqualTo(k,2))" in twice and "struct<id:bigint,k:int,text:string>" in twice
+    )
+    assert "ReadSchema: struct<k:int>" in unread and "predict" not in unread
+
+
+def test_sorted_rows_that_are_read_twice_keep_their_order(table, sampler):
+    scored = table.orderBy(F.desc("id")).select("id", sampler.score("id"))
+    rows, answers = scored.union(scored).collect(), sampler.answers()
+    assert rows == [(n, answers[n]) for n in reversed(range(ROWS))] * 2
+
+
+def test_a_query_that_cannot_share_its_scored_rows_is_refused(spark, table, sampler):
+    scored = table.select(sampler.score("id"))
+    with (
+        setting_of(spark, "spark.sql.exchange.reuse", False),
+        pytest.raises(Exception, match="Write them out first"),
+    ):
+        scored.union(scored).collect()
+
+
+def test_caches_streams_and_other_sessions_score_once(spark, table, sampler, tmp_path):
+    cached = table.withColumn("y", sampler.score("id")).distinct().where("y >= 0").cache()
+    assert cached.count() == ROWS
+    assert dict(cached.select("id", "y").collect()) == sampler.answers()
+    cached.unpersist()
+    later = spark.newSession().range(9).select("id", sampler.score("id").alias("y"))
+    assert dict(later.where("y >= 0").orderBy("y").collect()) == sampler.answers()
+    rate = spark.readStream.format("rate-micro-batch").option("rowsPerBatch", 20).load()
+    scored = rate.select("value", sampler.score("value").alias("y"))
+    writer = scored.union(scored).writeStream.format("memory").queryName("twice").trigger(once=True)
+    writer.option("checkpointLocation", str(tmp_path / "state")).start().awaitTermination()
+    assert sorted(spark.table("twice").collect()) == sorted([*sampler.answers().items()] * 2) != []
+
+
+def test_planning_does_not_copy_what_is_below_the_scorer(table, sampler):
+    """Each step reads `x` three times, so a copy of the last would have 3^40 parts."""
+    frame = table.withColumn("x", F.col("id") + 0.0)
+    for n in range(40):
+        frame = frame.withColumn(
+            "x", F.when(F.col("x") > 999 + n, F.col("x") * 0.9).otherwise(F.col("x"))
+        )
+    rows = frame.select("id", sampler.score(F.col("x").cast("long"))).collect()
+    assert dict(rows) == sampler.answers()
+
+
+def test_with_the_rules_off_results_stay_right(spark, table, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARK_GPU_BIND_PLANNER_RULES", "false")
+    sampler, left = Sampler(tmp_path), table.join(spark.range(6), "id", "anti").distinct()
+    query = sampler.score.with_column(left, "y", "id", error_col="e").where("e is null and y > 0.5")
+    assert not any(word in plan_of(query) for word in ("mapped_rows", "scorer_", "Scorer"))
+    rows, answers = query.select("id", "y").collect(), sampler.answers()
+    assert answers.keys() == LATE and dict(rows) == {n: y for n, y in answers.items() if y > 0.5}
+    twice = sgb.predict_udf(lambda _: lambda n: n * 2, "long", "numpy", device="cpu")
+    assert spark.range(3).select(twice(twice("id"))).collect() == [(0,), (4,), (8,)]
