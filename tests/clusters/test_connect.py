@@ -46,6 +46,10 @@ seen["errors"] = invert.with_column(spark.range(2), "y", "id", error_col="error"
 with contextlib.redirect_stdout(io.StringIO()) as plan:
     score.with_column(spark.range(3), "y", "id").explain()
 seen["plan"] = plan.getvalue()
+import numpy as np
+draw = sgb.predict_udf(lambda device: lambda ids: np.random.default_rng().random(len(ids)), "double", "numpy")
+drawn = spark.range(200).distinct().withColumn("y", draw("id"))
+seen["drawn"] = drawn.where("y > 0.5").union(drawn.where("y <= 0.5")).orderBy("id").select("id").collect()
 spark.range(99).write.parquet(files := tempfile.mkdtemp(), mode="overwrite")
 last = sgb.predict_udf(lambda device: lambda rows: rows[:, -1], "long", "numpy")
 packed = spark.read.parquet(files).select(last(F.array(*[F.col("id").cast("float")] * 9)))
@@ -91,6 +95,10 @@ def test_a_function_scores_each_row(seen):
     assert seen["scores"] == [0, 2, 4]
     assert "mapped_rows" in seen["plan"]
     assert seen["packed"] == [True, list(range(99))]
+
+
+def test_a_scorer_that_samples_gives_each_row_one_answer(seen):
+    assert seen["drawn"] == [[n] for n in range(200)]
 
 
 def test_a_fitted_saved_and_loaded_model_scores_each_row(seen):

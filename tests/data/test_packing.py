@@ -167,6 +167,18 @@ def test_a_join_still_prunes_partitions_as_it_runs(spark, folder, most_fields):
         assert "dynamicpruning" in plan_of(scored(frame))
 
 
+@pytest.mark.versions
+def test_a_join_that_leaves_the_partition_column_unread_is_packed(spark, tmp_path):
+    names = [f"v{n}" for n in range(8)]
+    table = spark.range(60).selectExpr("id", "id % 2 part", *(f"id * {n[1]}d {n}" for n in names))
+    table.write.partitionBy("part").parquet(folder := str(tmp_path / "table"))
+    small = spark.range(5).selectExpr("id", "id * 2d extra")
+    both = spark.read.parquet(folder).join(F.broadcast(small), "id", "left")
+    frame = with_array(both, [*names, "extra"])
+    assert_a_model_sees_sparks_arrays(frame)
+    assert len(delivered(frame, 1)[0]) == 60
+
+
 def test_other_plans_and_other_queries_are_left_as_spark_made_them(spark, folder):
     table = spark.read.parquet(str(folder / "parquet"))
     built = F.broadcast(table).join(spark.range(ROWS + 9), "id", "right")

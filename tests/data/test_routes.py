@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from generated import PLANS, assert_routes_agree, delivered, plain, random_table, route_of
 from harness import eventually, setting_of
@@ -20,9 +21,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 import spark_gpu_bind as sgb
+from spark_gpu_bind.data.sources import lanes
 from spark_gpu_bind.data.sources.delivery import deliver
 from spark_gpu_bind.driver.jobs import own_error_in
-from spark_gpu_bind.errors import RankError
+from spark_gpu_bind.errors import DataError, RankError
 from spark_gpu_bind.spark.version import spark_version
 from spark_gpu_bind.testing import faults, simulated_cluster
 
@@ -273,6 +275,11 @@ def test_places_stay_right_whatever_the_query_does_around_a_scorer(spark):
     cached.unpersist()
 
 
+def test_a_reader_that_expects_places_takes_nothing_else_for_rows():
+    with pytest.raises(DataError, match="come between the rows' sender and the scorer"):
+        next(lanes.with_rows([[pa.array([bytes(12)])]]))
+
+
 def test_a_retry_reads_its_own_lane(spark):
     def model(x):
         task = TaskContext.get()
@@ -332,6 +339,7 @@ def test_a_large_model_and_later_jars_keep_the_route_and_other_udfs_are_left_alo
 def test_without_the_java_the_arrow_route_serves_with_one_warning(spark):
     other = spark.newSession()
     other.conf.set("spark.sql.catalog.spark_gpu_bind", "not.Loadable")
+    scorer(direct_read=False).with_column(wide(other), "y", "x")  # which chose that route itself
     with pytest.warns(UserWarning, match="Rows go through Arrow.*not.Loadable") as caught:
         scored = scorer().with_column(wide(other), "y", "x")
         assert sum(map(len, delivered(other.range(10)))) == 10

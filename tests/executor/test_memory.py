@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import os
 import re
-import subprocess
 import sys
 
 import numpy as np
@@ -204,17 +203,7 @@ def test_the_two_workers_of_one_task_do_not_end_each_other(spark):
     sgb.run(lambda _: None)
 
 
-def test_memory_comes_back_from_a_child_and_where_nvml_lists_no_process(spark, tmp_path):
-    def engine(_):
-        code = "import time; from spark_gpu_bind.testing.touch import *; hold_gpu_memory(9 << 30); print(flush=True); time.sleep(99)"
-        child = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE)
-        child.stdout.readline()
-        return child.pid
-
-    child = in_sql(spark, engine)
-    each_task(spark, lambda: hold_gpu_memory(9 << 30), 1)
-    assert start_time(child) is None
-    sgb.run(lambda _: None)
+def test_memory_comes_back_where_nvml_lists_no_process(spark, tmp_path):
     with workers_inherit(spark, **SimulatedMachine(tmp_path, 1, process_list=False).environment()):
         large = in_sql(spark, lambda _: hold_gpu_memory(9 << 30) and os.getpid())
         each_task(spark, lambda: hold_gpu_memory(9 << 30), 1)

@@ -1,10 +1,11 @@
-"""A fit whose rows, even quantised, need more GPU memory than is free."""
+"""Fitting and scoring on a card that has too little free memory."""
 
 import numpy as np
 import pytest
 from harness import real_cluster, started
 from pyspark.sql import functions as F
 
+import spark_gpu_bind as sgb
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.errors import GpuMemoryError
 from spark_gpu_bind.xgboost import XGBRegressor
@@ -56,3 +57,28 @@ def test_rows_that_exceed_the_free_memory_go_to_external_memory():
         np.testing.assert_allclose(model.evals_result["train"]["rmse"], in_memory, rtol=0.1)
         error = model.transform(sample).select(F.avg(F.abs(F.col("prediction") - F.col("label"))))
         assert error.first()[0] < 0.05
+
+
+def test_transform_halves_a_batch_that_does_not_fit():
+    card = read_inventory().cards[0].uuid
+    with real_cluster(memory_mb=16384) as spark:
+        model = XGBRegressor(n_estimators=12, progress=False).fit(noise(spark, 50_000))
+        rows = noise(spark, 1_000_000).coalesce(1)  # 1.9 GiB
+        with started(HOLD, CUDA_VISIBLE_DEVICES=card) as holder:
+            assert int(holder.stdout.readline()) <= LEFT_FREE
+            scored = model.transform(rows, batch_size=1_000_000)
+            error = scored.select(F.avg(F.abs(F.col("prediction") - F.col("label"))))
+            assert error.first()[0] < 0.1
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_card_too_full_for_a_context_gives_its_holders(shared):
+    score = sgb.predict_udf(lambda _: lambda ids: ids + 1, "long", "cupy", shared=shared)
+    nearly_all = HOLD.replace(str(LEFT_FREE), str(100 << 20))
+    with (
+        started(nearly_all, CUDA_VISIBLE_DEVICES=read_inventory().cards[0].uuid) as holder,
+        real_cluster(task_gpus=1 / 16) as spark,
+    ):
+        assert holder.stdout.readline()
+        with pytest.raises(Exception, match=r"(?s)GpuMemoryError: .* MiB in use"):
+            spark.range(0, 160_000, 1, 16).select(score("id")).collect()

@@ -21,6 +21,13 @@ def spark():
         yield cluster.spark
 
 
+@pytest.fixture(scope="module", autouse=True)
+def older_session(spark):
+    """It has run a query before there was any scorer."""
+    (session := spark.newSession()).range(1).collect()
+    return session
+
+
 @pytest.fixture(scope="module")
 def table(spark, tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("table"))
@@ -80,7 +87,8 @@ OTHERS = "(select id n from range(0, 120, 2))"
         ("select id, y from t, lateral (select f(id) y) where y > 0.5", EVERY),
         ("select id, (select max(f(b.id)) from t b where b.id = a.id) y from t a", EVERY),
         ("select id, y from (select id, f(id) y from t) where id in (select id from t where f(id) > 0.5)", EVERY),
-        ("select * from t where k in (select k from (select k, id, f(id) y from t) where id > 5 and y >= 0) and id < 0", None),
+        ("select * from (select id, (select max(f(b.id)) from t b where b.id = a.id) y from t a) where y > 0.5", EVERY),
+        ("with s as (select id, y from range(4) a(j), lateral (select id, f(id) y from t where j = k)) select * from s union all select * from s", EVERY),
         ("with g as (select max(id) id, f(max(id)) y from t group by k) select * from g union all select * from g", {116, 117, 118, 119}),
         ("select id from (select id, f(id) y from t)", set()),
         ("select id from t a where exists (select f(b.id) from t b where a.id = b.id)", set()),
@@ -88,8 +96,14 @@ OTHERS = "(select id n from range(0, 120, 2))"
 )  # fmt: skip
 def test_sql_scores_the_rows_that_reach_it_once(spark, sampler, query, scored):
     rows, answers = spark.sql(query).collect(), sampler.answers()
-    assert scored is None or (answers.keys() == scored and rows)
+    assert answers.keys() == scored and rows
     assert all(row.y == answers[row.id] for row in rows if "y" in row)
+
+
+def test_a_correlated_count_keeps_its_value_for_no_rows(spark, table):
+    sgb.predict_udf(lambda _: lambda n: n + 7, "long", "numpy", device="cpu").register(spark, "g")
+    query = "select id, (select g(count(*)) from t where k = a.id) from range(3, 5) a order by id"
+    assert spark.sql(query).collect() == [(3, 37), (4, 7)]
 
 
 def test_a_limit_is_not_scored_in_each_partition(table, sampler):
@@ -143,13 +157,16 @@ def test_a_query_that_cannot_share_its_scored_rows_is_refused(spark, table, samp
         scored.union(scored).collect()
 
 
-def test_caches_streams_and_other_sessions_score_once(spark, table, sampler, tmp_path):
+def test_caches_streams_and_other_sessions_score_once(
+    spark, older_session, table, sampler, tmp_path
+):
     cached = table.withColumn("y", sampler.score("id")).distinct().where("y >= 0").cache()
     assert cached.count() == ROWS
     assert dict(cached.select("id", "y").collect()) == sampler.answers()
     cached.unpersist()
-    later = spark.newSession().range(9).select("id", sampler.score("id").alias("y"))
-    assert dict(later.where("y >= 0").orderBy("y").collect()) == sampler.answers()
+    for session in (older_session, spark.newSession()):
+        scored = session.range(9).select("id", sampler.score("id").alias("y"))
+        assert dict(scored.where("y >= 0").orderBy("y").collect()) == sampler.answers()
     rate = spark.readStream.format("rate-micro-batch").option("rowsPerBatch", 20).load()
     scored = rate.select("value", sampler.score("value").alias("y"))
     writer = scored.union(scored).writeStream.format("memory").queryName("twice").trigger(once=True)

@@ -126,6 +126,7 @@ static int write_slot(int locks, long slot, unsigned long long value) {
 }
 
 static int open_context(Context *context) {
+    if (DEVICE_BYTES - used_bytes(context->device) < CONTEXT_BYTES) return OUT_OF_MEMORY;
     context->locks = open_locks(context->device);
     if (context->device->exclusive && !mps_server && !lock_byte(context->locks, 0)) {
         close(context->locks);

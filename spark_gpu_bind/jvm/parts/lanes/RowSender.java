@@ -60,15 +60,6 @@ public final class RowSender implements Serializable {
     return sent == null ? Arrays.copyOf(data, size) : sent;
   }
 
-  /** Spark shares a shuffle only between equal plans. */
-  public boolean equals(Object other) {
-    return other instanceof RowSender && columns.equals(((RowSender) other).columns);
-  }
-
-  public int hashCode() {
-    return columns.hashCode();
-  }
-
   public String toString() {
     return "mapped_rows"; // as query plans show it
   }

@@ -12,6 +12,12 @@ import org.apache.spark.sql.execution.python.ExtractPythonUDFFromAggregate$;
 /** Makes each call the node that Spark would make of it last. Above that, the result is a plain column. */
 final class Extraction extends Rewrite {
   private final Map results = new HashMap(); // by call
+  private final boolean first;
+
+  /** The first pass gives nodes ids of their own. Copies of a call in a correlated subquery keep theirs. */
+  Extraction(boolean first) {
+    this.first = first;
+  }
 
   /** The plan, with one function for all of a scorer's calls, told that it is planned. Null without any. */
   static LogicalPlan marked(LogicalPlan plan) {
@@ -73,7 +79,8 @@ final class Extraction extends Rewrite {
     }
     Attribute result = Plans.alias(call, "scorer_result", NamedExpression$.MODULE$.newExprId()).toAttribute();
     results.put(call.canonicalized(), result);
-    Object own = Plans.with(call, call.resultId(), result.exprId()).withNewChildren(Plans.seq(arguments));
+    ExprId id = first && !isCorrelated(rows) || call.references().isEmpty() ? result.exprId() : call.resultId();
+    Object own = Plans.with(call, call.resultId(), id).withNewChildren(Plans.seq(arguments));
     return new ArrowEvalPython(Plans.one(own), Plans.one(result), new Project(Plans.seq(columns), rows), call.evalType());
   }
 
@@ -105,9 +112,13 @@ final class Extraction extends Rewrite {
   }
 
   private static PythonUDF firstCall(LogicalPlan node) {
+    PythonUDF call = firstCall(Plans.list(node.expressions()), node, false);
     // Spark must still see the whole of a correlated aggregate, to find its value for no rows.
-    if (node.containsPattern(TreePattern.OUTER_REFERENCE()) && node.containsPattern(TreePattern.AGGREGATE())) return null;
-    return firstCall(Plans.list(node.expressions()), node, false);
+    return call != null && node.containsPattern(TreePattern.AGGREGATE()) && isCorrelated(node) ? null : call;
+  }
+
+  static boolean isCorrelated(LogicalPlan plan) {
+    return plan.containsPattern(TreePattern.OUTER_REFERENCE()) && !SubExprUtils$.MODULE$.getOuterReferences(plan).isEmpty();
   }
 
   /** The innermost first. One that takes outer columns waits until Spark has made a join of its subquery. */
@@ -119,7 +130,7 @@ final class Extraction extends Rewrite {
       if (inner != null) return inner;
       Mark mark = Mark.of(part);
       if (mark == null || mark.route == Mark.UNPLANNED || !mark.call.udfDeterministic()) continue;
-      if (part.containsPattern(TreePattern.OUTER_REFERENCE())) continue;
+      if (SubExprUtils$.MODULE$.containsOuter(part)) continue;
       if (inLambda && part.containsPattern(TreePattern.LAMBDA_VARIABLE())) continue;
       if (sideWith(part, node) >= 0 || node instanceof Join && ((Join) node).joinType() instanceof InnerLike) return mark.call;
     }

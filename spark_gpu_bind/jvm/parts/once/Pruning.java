@@ -33,7 +33,7 @@ public final class Pruning extends Rule {
     LogicalPlan plan = (LogicalPlan) given;
     if (!plan.containsPattern(TreePattern.PYTHON_UDF())) return plan;
     // The calls that had to wait for their subquery to become a join.
-    if (!(plan instanceof Subquery && ((Subquery) plan).correlated())) plan = (LogicalPlan) plan.transformUp(new Extraction());
+    if (!(plan instanceof Subquery && ((Subquery) plan).correlated())) plan = (LogicalPlan) plan.transformUp(new Extraction(false));
     return plan.transformDown(WITHOUT_UNREAD);
   }
 }

@@ -4,14 +4,12 @@ import java.util.IdentityHashMap;
 import java.util.List;
 import java.util.Map;
 import org.apache.spark.sql.SparkSession;
-import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.plans.InnerLike;
 import org.apache.spark.sql.catalyst.plans.logical.*;
 import org.apache.spark.sql.catalyst.plans.physical.RangePartitioning;
 import org.apache.spark.sql.catalyst.trees.TreePattern;
 import org.apache.spark.sql.execution.*;
 import org.apache.spark.sql.execution.joins.*;
-import scala.collection.immutable.Nil$;
 
 /** A sort samples its input before it reads it, and some joins without keys read theirs many times. */
 final class Reruns extends Rewrite {
@@ -33,7 +31,7 @@ final class Reruns extends Rewrite {
     if (!readsTwice(node)) return node;
     List children = Plans.list(node.children());
     for (int n = 0; n < children.size(); n++) {
-      if (wouldScore((LogicalPlan) children.get(n))) children.set(n, stored((LogicalPlan) children.get(n), false));
+      if (wouldScore((LogicalPlan) children.get(n))) children.set(n, StoredExec.of((LogicalPlan) children.get(n), false));
     }
     return node.withNewChildren(Plans.seq(children));
   }
@@ -56,18 +54,5 @@ final class Reruns extends Rewrite {
     if (plan instanceof RepartitionOperation && ((RepartitionOperation) plan).shuffle()) return false;
     for (Object child : Plans.list(plan.children())) if (wouldScore((LogicalPlan) child)) return true;
     return false;
-  }
-
-  /** The same rows, out of a shuffle. Partitions stay whole, so that a retry cannot move a row. */
-  static LogicalPlan stored(LogicalPlan plan, boolean inOrder) {
-    Alias position = Plans.alias(new MonotonicallyIncreasingID(), "scorer_position", NamedExpression$.MODULE$.newExprId());
-    List columns = Plans.list(plan.output());
-    columns.add(position);
-    Object partition = Plans.one(new ShiftRight(position.toAttribute(), new Literal(33, org.apache.spark.sql.types.DataTypes.IntegerType)));
-    Object rows = new Project(Plans.seq(columns), plan);
-    rows = construct(RepartitionByExpression.class, new Object[] {partition, rows, scala.None$.MODULE$});
-    Object order = Plans.one(SortOrder$.MODULE$.apply(position.toAttribute(), Ascending$.MODULE$, Nil$.MODULE$));
-    if (inOrder) rows = construct(Sort.class, new Object[] {order, Boolean.TRUE, rows});
-    return new Project(plan.output(), (LogicalPlan) rows);
   }
 }

@@ -1,7 +1,9 @@
 package spark_gpu_bind;
 
 import java.lang.reflect.Constructor;
+import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.List;
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import scala.runtime.AbstractPartialFunction;
 
@@ -23,6 +25,17 @@ abstract class Rewrite extends AbstractPartialFunction {
 
   LogicalPlan down(LogicalPlan plan) {
     return (LogicalPlan) plan.transformDownWithSubqueries(this);
+  }
+
+  static List nodes(LogicalPlan plan) {
+    final List all = new ArrayList();
+    new Rewrite() {
+      Object of(Object node) {
+        all.add(node);
+        return node;
+      }
+    }.up(plan);
+    return all;
   }
 
   /** As Scala would, with defaults for the parameters that later Sparks have added. */

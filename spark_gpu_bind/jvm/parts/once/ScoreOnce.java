@@ -31,6 +31,9 @@ public final class ScoreOnce implements Catalog.Rules {
       extensions.injectOptimizerRule(new AbstractFunction1() {
         public Object apply(Object any) { return new Pruning(); }
       });
+      extensions.injectPlannerStrategy(new AbstractFunction1() {
+        public Object apply(Object any) { return new StoredExec.Planning(); }
+      });
       // Spark has no hook before its optimizer. It asks for checks when a session first analyses a query.
       extensions.injectCheckRule(new AbstractFunction1() {
         public Object apply(Object later) {
@@ -74,7 +77,7 @@ public final class ScoreOnce implements Catalog.Rules {
       // Both put a call where its rows come from, so they go first.
       plan = ((InlineCTE) Rewrite.construct(InlineCTE.class, new Object[0])).apply(plan);
       plan = OptimizeOneRowRelationSubquery$.MODULE$.apply(plan);
-      return new Reruns(session).down(new Sharing(this, session).optimized(new Extraction().up(plan)));
+      return new Reruns(session).down(new Sharing(this, session).optimized(new Extraction(true).up(plan)));
     }
 
     LogicalPlan optimized(LogicalPlan plan) {

@@ -85,16 +85,6 @@ public final class PackedArray implements Serializable {
     Platform.putFloat(bytes, place, absent ? 0f : values.getFloat(position));
   }
 
-  /** Spark shares a shuffle only between equal plans. */
-  public boolean equals(Object other) {
-    return other instanceof PackedArray && length == ((PackedArray) other).length
-        && java.util.Arrays.equals(holes, ((PackedArray) other).holes);
-  }
-
-  public int hashCode() {
-    return length;
-  }
-
   public String toString() {
     return "packed_array"; // as query plans show it
   }
