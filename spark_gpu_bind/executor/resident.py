@@ -35,8 +35,9 @@ from spark_gpu_bind.executor.pool.registry import Family, Pool, State, WorkerEnt
 from spark_gpu_bind.helpers import Helper
 
 NAME = "python-model"  # as top and ps show it
-# For abandoned work to return: with the GPU unwanted, with others waiting, and once asked to stop.
-_PATIENT_SECONDS, _HURRIED_SECONDS, _STOP_SECONDS = 5.0, 1.0, 0.5
+_ABANDONED_SECONDS = 5.0  # for work to return, once nobody waits for it
+_WANTED_SECONDS = 3.0  # from its start, if others wait for the GPU: Spark takes 2 to 4 s to cancel
+_STOP_SECONDS = 0.5
 _POLL_SECONDS, _NOTE_SECONDS, _RECORD_BYTES = 0.1, 5.0, 1 << 14
 _starting = threading.Lock()  # a file lock does not exclude this process's own threads
 log = logs.logger(__name__)
@@ -119,15 +120,20 @@ class Resident:
         with Helper(functools.partial(self._serve, family), for_user_code=True) as resident:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the resident gets it too, and ends first
             yield (entry := resident.answer())
-            last_work, since = list[bytes](), 0.0
+            last_work, started, awaited = list[bytes](), 0.0, 0.0
             while (status := resident.process.poll()) is None:
                 if processes.start_time(jvm) != jvm_start:
                     return _stop(resident.process, settings.load().wait_seconds)
+                now = time.monotonic()
                 work = os.pread(file, _RECORD_BYTES, 0).partition(b"\n")[0].split()
-                if not work or work != last_work or any(_is_held(file, int(t)) for t in work[1:]):
-                    last_work, since = work, time.monotonic()
-                wanted = _is_held(file, 0) or pool.in_state_since(entry) is None
-                if time.monotonic() - since > (_HURRIED_SECONDS if wanted else _PATIENT_SECONDS):
+                if not work or work != last_work:
+                    last_work, started, awaited = work, now, now
+                elif any(_is_held(file, int(ticket)) for ticket in work[1:]):
+                    awaited = now
+                elif now - awaited > _ABANDONED_SECONDS or (
+                    now - started > _WANTED_SECONDS
+                    and (_is_held(file, 0) or pool.in_state_since(entry) is None)
+                ):
                     _stop(resident.process, _STOP_SECONDS)
                     break
                 time.sleep(_POLL_SECONDS)

@@ -17,6 +17,8 @@ log = logs.logger(__name__)
 
 
 class Loaded(cache.Resource):
+    at_work: "Loaded | None" = None
+
     def __init__(self, load: Callable[[], Any], check: Callable[[Any], object] = id) -> None:
         super().__init__()
         self._cache, self._offspring, self._rest = cache.Cache(), Offspring(), None
@@ -34,11 +36,13 @@ class Loaded(cache.Resource):
 
     def enter(self) -> Any:
         """The code. What this process starts or caches from now on belongs to it."""
+        Loaded.at_work = self
         cache.use(self._cache)
         self._offspring.claim()
         return self._value
 
     def close(self) -> None:
+        other = None if Loaded.at_work is self else Loaded.at_work  # which needs this one's memory
         try:
             if self._rest:
                 self.enter()
@@ -47,12 +51,13 @@ class Loaded(cache.Resource):
             log.warning("The code after load's yield raised.", exc_info=True)
         finally:
             self._value = self._rest = None
-            leave()
+            other.enter() if other else leave()
             self._offspring.end()
             self._cache.shrink_to(0)
 
 
 def leave() -> None:
+    Loaded.at_work = None
     cache.use(cache.of_process)
     processes.set_mark()
 

@@ -35,7 +35,7 @@ class Part(enum.Enum):
 _RULES = (Part.ONCE, Part.LANES, Part.PACKING)
 _lock = threading.RLock()
 _obstacles: weakref.WeakKeyDictionary[SparkSession, dict[Part, str]] = weakref.WeakKeyDictionary()
-_warned: weakref.WeakKeyDictionary[SparkSession, set[str]] = weakref.WeakKeyDictionary()
+_done: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 _have_jar: weakref.WeakSet[object] = weakref.WeakSet()
 _built: list[tuple[Path, dict[Part, str]]] = []
 
@@ -82,9 +82,9 @@ def _is_off(part: Part) -> bool:
     return part in _RULES and not settings.load().planner_rules
 
 
-def _is_news(spark: SparkSession, topic: str) -> bool:
+def _is_news(owner: object, topic: str) -> bool:
     with _lock:
-        is_new = topic not in (told := _warned.setdefault(spark, set()))
+        is_new = topic not in (told := _done.setdefault(owner, set()))
         told.add(topic)
         return is_new
 
@@ -104,7 +104,7 @@ def _try_to_load(spark: SparkSession, part: Part) -> str:
         if spark.conf.get(_SETTING, None) is None:
             spark.conf.set(_SETTING, "spark_gpu_bind.Catalog")
         spark.sql(f"select {CATALOG}.{part.value}()").schema  # noqa: B018 (analysed, and not run)
-        if part is Part.ONCE and not connect:
+        if part is Part.ONCE and not connect and _is_news(owner, "sessions"):
             # A scorer's column may be used in any session, and the JVM can reach only later ones.
             sessions = (s for s in gc.get_referrers(type(spark)) if isinstance(s, SparkSession))
             jars.install_rules(spark, part.value, sessions)

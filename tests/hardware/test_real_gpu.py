@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import each_task, example, python, real_cluster, workers_inherit
+from harness import each_task, example, gone, python, real_cluster, workers_inherit
 from pyspark import TaskContext
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql.types import FloatType
@@ -150,6 +151,39 @@ def test_prepared_rows_reach_the_gpu(spark, format, shared):
     score = sgb.predict_udf(lambda _: model, returns, format, prepare=prepare, shared=shared)
     rows = spark.range(0, 5000, 1, 4).select(score("id")).collect()
     assert [tuple(row[0]) for row in rows] == [(2 * n + 1, str(n)) for n in range(5000)]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_bfloat16_from_prepare_reaches_the_gpu(spark, shared):
+    def prepare(ids):
+        import torch
+
+        return torch.tensor(ids % 200, dtype=torch.bfloat16)
+
+    def model(values):
+        assert (str(values.dtype), values.is_cuda) == ("torch.bfloat16", True)
+        return values
+
+    score = sgb.predict_udf(lambda _: model, "long", prepare=prepare, shared=shared)
+    assert spark.range(0, 5000, 1, 2).select(score("id")).collect() == [
+        (n % 200,) for n in range(5000)
+    ]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_models_engine_frees_the_gpu_when_its_process_is_killed(spark, shared):
+    def load(_):
+        hold = "import cupy, time; held = cupy.zeros(1); print(flush=True); time.sleep(300)"
+        engine = subprocess.Popen(
+            [sys.executable, "-c", hold], stdout=subprocess.PIPE, start_new_session=True
+        )
+        assert engine.stdout.readline()
+        return lambda _: [[os.getpid(), engine.pid]]
+
+    score = sgb.predict_udf(load, "array<long>", "numpy", shared=shared)
+    own, engine = spark.range(0, 1, 1, 1).select(score("id")).first()[0]
+    os.kill(own, signal.SIGKILL)
+    assert gone(own, engine)
 
 
 @pytest.mark.parametrize("format", ["cupy", "torch"])

@@ -97,6 +97,24 @@ def test_an_idle_models_engine_makes_way_for_a_task(spark, tmp_path, shared):
     sgb.run(lambda _: None)  # which leaves the card clean
 
 
+def test_a_model_that_drops_another_to_fit_still_owns_what_it_starts(machine):
+    code = f"""
+import subprocess, sys; sys.path.append({str(Path(scoring.__file__).parent)!r})
+import scoring, spark_gpu_bind as sgb
+sgb.bind_process()
+attempts = [type("OutOfMemoryError", (Exception,), {{}})]
+def weights():
+    if attempts: raise attempts.pop()
+def load(_):
+    sgb.cached("weights", weights)
+    print(subprocess.Popen(["sleep", "300"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).pid)
+    return abs
+scoring.scored(abs, [1])
+list(scoring.task(scoring.scorer(load), [[1]]))
+"""
+    assert gone(int(python(code, machine).stdout))
+
+
 def test_a_server_that_a_task_left_running_lives_and_is_named(spark):
     (server,) = each_task(spark, lambda: holder(6 << 10), 1)
     try:

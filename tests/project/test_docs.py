@@ -10,7 +10,7 @@ from harness import ROOT, run
 from spark_gpu_bind.settings import Settings
 from spark_gpu_bind.xgboost.params import BOOSTER_PARAMETERS, MODEL_PARAMETERS, TRAINING_PARAMETERS
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md"), reverse=True), *sorted((ROOT / "docs").glob("*.md"))]
 ON_A_CLUSTER = """
 from spark_gpu_bind.testing import simulated_cluster
 with simulated_cluster(2) as cluster:
