@@ -78,6 +78,10 @@ BEFORE = {
     "top": lambda t: t.orderBy("id").limit(90),
     "sort": lambda t: t.orderBy(F.desc("id")),
     "window": lambda t: t.withColumn("k", F.max("k").over(Window.partitionBy("k"))),
+    "rollup": lambda t: (
+        t.rollup("id").agg(F.max("k").alias("k"), F.max("text").alias("text")).dropna()
+    ),
+    "pandas": lambda t: t.mapInPandas(lambda batches: batches, t.schema),
     "computed": lambda t: t.withColumn("id", F.col("id") + 1),
 }
 # Each takes and gives rows with an `id`, a `k` and a `y`.

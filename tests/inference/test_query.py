@@ -64,6 +64,22 @@ def test_a_random_query_gives_what_it_gives_on_stored_results(spark, table, samp
         assert_scored_once(rows, sampler, *random_steps(seed), direct_read=seed % 3 > 0)
 
 
+@pytest.mark.parametrize(
+    "before", [["rollup"], ["group", "not exists"], ["union", "dropDuplicates"]]
+)
+def test_copies_of_a_frame_are_known_though_spark_renews_their_ids(table, sampler, before):
+    assert_scored_once(table.drop("pair"), sampler, before, ["self-join"])
+
+
+def test_calls_that_are_written_in_other_ways_are_one_call(table, sampler):
+    high = table.where(sampler.score(F.col("id")) > 0.5).where("f(id) > 0.5")
+    rows = high.select(
+        "id", sampler.score("id"), sampler.score(F.col("id") + 999, "text")
+    ).collect()
+    answers = sampler.answers()
+    assert rows and all((y, z) == (answers[n], answers[n + 999]) for n, y, z in rows)
+
+
 EVERY, LATE = set(range(ROWS)), set(range(6, ROWS))
 OTHERS = "(select id n from range(0, 120, 2))"
 

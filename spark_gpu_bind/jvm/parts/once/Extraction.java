@@ -19,15 +19,15 @@ final class Extraction extends Rewrite {
     this.first = first;
   }
 
-  /** The plan, with one function for all of a scorer's calls, told that it is planned. Null without any. */
+  /** The plan, with each scorer's function told that it is planned. Null if it has none. */
   static LogicalPlan marked(LogicalPlan plan) {
-    final Map functions = new HashMap();
+    final Map functions = new java.util.IdentityHashMap();
     final Rewrite ofCalls = new Rewrite() {
       Object of(Object call) {
         Mark mark = Mark.of(call);
         if (mark == null) return call;
-        if (!functions.containsKey(mark.key)) functions.put(mark.key, mark.taking(Mark.ARROW));
-        return Plans.with(mark.call, mark.call.func(), functions.get(mark.key));
+        if (!functions.containsKey(mark.call.func())) functions.put(mark.call.func(), mark.taking(Mark.ARROW));
+        return Plans.with(mark.call, mark.call.func(), functions.get(mark.call.func()));
       }
     };
     plan = new Rewrite() {
@@ -56,16 +56,25 @@ final class Extraction extends Rewrite {
         LogicalPlan pairs = (LogicalPlan) Plans.with(node, condition, scala.None$.MODULE$);
         return extracted(new Filter((Expression) ((Join) node).condition().get(), pairs));
       }
-      final Expression same = call.canonicalized();
+      final Object same = identity(call);
       LogicalPlan rows = (LogicalPlan) Plans.list(node.children()).get(side);
       LogicalPlan scored = results.containsKey(same) ? exposing((Attribute) results.get(same), rows) : null;
       if (scored == null) scored = scoring(call, rows);
       final Object result = results.get(same);
       node = (LogicalPlan) ((LogicalPlan) Plans.withChild(node, side, scored)).transformExpressionsDown(new Rewrite() {
-        Object of(Object part) { return part instanceof PythonUDF && ((Expression) part).canonicalized().equals(same) ? result : part; }
+        Object of(Object part) { return same.equals(Extraction.identity(part)) ? result : part; }
       });
     }
     return node;
+  }
+
+  /** Equal for one scorer on the same values, however the call was written. Null for anything else. */
+  static List identity(Object call) {
+    Mark mark = Mark.of(call);
+    if (mark == null || !mark.call.udfDeterministic()) return null;
+    List parts = Plans.list(((Expression) mark.call.canonicalized()).children());
+    parts.add(mark.key);
+    return parts;
   }
 
   /** The arguments become columns, so that Spark optimizes them as it does any. */
@@ -78,7 +87,7 @@ final class Extraction extends Rewrite {
       arguments.set(n, argument.toAttribute());
     }
     Attribute result = Plans.alias(call, "scorer_result", NamedExpression$.MODULE$.newExprId()).toAttribute();
-    results.put(call.canonicalized(), result);
+    results.put(identity(call), result);
     ExprId id = first && !isCorrelated(rows) || call.references().isEmpty() ? result.exprId() : call.resultId();
     Object own = Plans.with(call, call.resultId(), id).withNewChildren(Plans.seq(arguments));
     return new ArrowEvalPython(Plans.one(own), Plans.one(result), new Project(Plans.seq(columns), rows), call.evalType());

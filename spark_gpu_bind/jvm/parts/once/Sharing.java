@@ -13,6 +13,20 @@ import org.apache.spark.sql.catalyst.trees.TreePattern;
  * all that its readers need, and ends in a shuffle, which Spark runs once.
  */
 final class Sharing {
+  /** Only a second copy of an Expand, as under a rollup, has new ids for its child's columns. */
+  static final Rewrite COMPARABLE = new Rewrite() {
+    Object of(Object node) {
+      if (!(node instanceof Expand)) return node;
+      List columns = Plans.list(((Expand) node).output());
+      for (int n = 0; n < columns.size(); n++) {
+        List values = new ArrayList();
+        for (Object row : Plans.list(((Expand) node).projections())) values.add(Plans.list(row).get(n));
+        columns.set(n, Plans.alias(new Coalesce(Plans.seq(values)), "", ((Attribute) columns.get(n)).exprId()));
+      }
+      return new Project(Plans.seq(columns), ((Expand) node).child());
+    }
+  };
+
   private final ScoreOnce.Around optimizer;
   private final SparkSession session;
   private final Set shared = new HashSet(); // the calls' result ids
@@ -41,9 +55,11 @@ final class Sharing {
         Mark mark = Mark.of(node);
         if (mark == null) return node;
         for (Object each : earlier) {
-          if (!Mark.of(each).key.equals(mark.key) || !((LogicalPlan) each).sameResult((LogicalPlan) node)) continue;
-          Object call = Plans.with(mark.call, mark.call.resultId(), Mark.of(each).call.resultId());
-          return Plans.with((LogicalPlan) node, ((ArrowEvalPython) node).udfs(), Plans.one(call));
+          Mark first = Mark.of(each);
+          if (!first.key.equals(mark.key)) continue;
+          Object call = Plans.with(first.call, first.call.children(), mark.call.children());
+          LogicalPlan alike = (LogicalPlan) Plans.with((LogicalPlan) node, ((ArrowEvalPython) node).udfs(), Plans.one(call));
+          if (Sharing.COMPARABLE.up(alike).sameResult(Sharing.COMPARABLE.up((LogicalPlan) each))) return alike;
         }
         earlier.add(node);
         return node;
