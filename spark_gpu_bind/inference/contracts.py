@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.data.formats import NumpyFormat
-from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.inference.failures import BadRows, Fault, fault
 
 
@@ -93,7 +92,7 @@ class Inline:
     def prepare(self, table: pa.Table, searching: bool) -> list[Piece]:
         try:
             return [Piece(table, self.stage(table))]
-        except DataError as error:
+        except (ValueError, OverflowError) as error:  # ours, or of a value that Python lacks
             return [Piece(table, fault(error, CPU))]
 
     def may_run_ahead(self) -> bool:

@@ -31,14 +31,7 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
     plain = np.ascontiguousarray(values).reshape(-1)
     if plain.dtype == np.float16:
         plain = plain.astype(np.float32)
-    elif plain.dtype.kind in "mM" and np.datetime_data(plain.dtype)[0] in (
-        "Y",
-        "M",
-        "W",
-        "D",
-        "h",
-        "m",
-    ):
+    elif plain.dtype.kind in "mM" and np.datetime_data(plain.dtype)[0] in [*"YMWDhm"]:
         plain = plain.astype(f"{plain.dtype.kind}8[s]")  # Arrow has no coarser unit
     return pa.array(plain, mask=mask)
 
@@ -47,16 +40,15 @@ def from_objects(items: list[Any], kind: pa.DataType, zone: str) -> pa.Array:
     """Each Python type by itself: among floats, Arrow would round an integer."""
     groups = collections.defaultdict(list)
     for n, item in enumerate(items):
-        groups[type(item), getattr(item, "tzinfo", None) is None, getattr(item, "dtype", 0)].append(
-            n
-        )
-    parts = [cast(_alike([items[n] for n in group]), kind, zone) for group in groups.values()]
+        is_naive = getattr(item, "tzinfo", None) is None
+        groups[type(item), is_naive, getattr(item, "dtype", 0)].append(n)
+    parts = [cast(of_one_type([items[n] for n in group]), kind, zone) for group in groups.values()]
     if len(parts) < 2:
         return parts[0] if parts else pa.nulls(0, kind)
     return pa.concat_arrays(parts).take(np.argsort(np.concatenate(list(groups.values()))))
 
 
-def _alike(items: list[Any]) -> pa.Array:
+def of_one_type(items: list[Any]) -> pa.Array:
     if isinstance(first := items[0], np.generic) and not isinstance(first, str | bytes):
         return from_numpy(np.array(items))
     if hasattr(first, "asm8"):  # pandas' times, which may have nanoseconds

@@ -126,5 +126,8 @@ def shortened(row: pa.Table) -> str:
     short.maxstring = short.maxother = 120
     short.maxlevel = 2
     shown = zip(row.column_names[:_COLUMNS_SHOWN], row.columns, strict=False)
-    text = ", ".join(f"{name} = {short.repr(values[0].as_py())}" for name, values in shown)
+    try:
+        text = ", ".join(f"{name} = {short.repr(values[0].as_py())}" for name, values in shown)
+    except (ValueError, OverflowError):  # as for a text that is not UTF-8
+        return "whose values Python cannot hold"
     return text + (", ..." if row.num_columns > _COLUMNS_SHOWN else "")

@@ -80,6 +80,8 @@ class Converter:
         if is_vector(kind):
             return _dense_vectors(self._from_objects(values, kind["values"].type), kind)
         nested, is_struct = pa.types.is_nested(kind), pa.types.is_struct(kind)
+        if not nested and len(types := set(map(type, values))) == 1 and types < _SCALARS:
+            return exact.cast(exact.of_one_type(list(values)), kind, self.zone)  # as from tolist()
         items = list(values) if is_struct else list(map(self._on_host, values))
         if not nested:
             items = [_single(item) if isinstance(item, np.ndarray) else item for item in items]
@@ -104,9 +106,8 @@ class Converter:
         elements = [element for item in items for element in item]
         if not is_map:
             return pa.ListArray.from_arrays(offsets, self._array(elements, kind.value_field), kind)
-        pairs = self._array(
-            elements, pa.field("", pa.struct([kind.key_field, kind.item_field]), False)
-        )
+        pair = pa.field("", pa.struct([kind.key_field, kind.item_field]), nullable=False)
+        pairs = self._array(elements, pair)
         return pa.MapArray.from_arrays(offsets, *pairs.flatten()).cast(kind)
 
     def _on_host(self, value: Any) -> Any:
@@ -129,8 +130,8 @@ class Converter:
         value = formats.download(value)
         if dense := getattr(value, "toarray", getattr(value, "toArray", None)):  # SciPy's; Spark's
             return dense()
-        if hasattr(value, "isna") and not all(isinstance(t, np.dtype) for t in value.dtypes):
-            value = value.astype(object)  # NumPy would round integers that have nulls
+        if hasattr(value, "isna") and ({*value.dtypes} - {value.to_numpy().dtype}):
+            value = value.astype(object)  # NumPy would round integers among floats or nulls
         return np.asanyarray(value) if hasattr(value, "__array__") else value
 
 

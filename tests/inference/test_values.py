@@ -70,6 +70,7 @@ def udf(model, returns, **options):
         (pd.Series(["a", None], dtype="category"), pa.string(), ["a", None]),
         (pd.DataFrame({"name": ["a", NAN], "age": [3, NAN]}), PERSON, [ADA, dict.fromkeys(ADA)]),
         (pd.DataFrame({"a": pd.array([BIG, None]), "b": [1, 2]}), pa.list_(pa.int64()), [[BIG, 1], [None, 2]]),
+        (pd.DataFrame({"a": [BIG, 1], "b": [1.0, 2.0]}), pa.list_(pa.int64()), [[BIG, 1], [1, 2]]),
         (pd.Series([ADA, NAN]), PERSON, [ADA, None]),
         ([BIG, 2.0, True, np.int8(3)], pa.int64(), [BIG, 2, 1, 3]),
         ([2**60, 10**20, decimal.Decimal("0.1")], pa.float64(), [2**60, 10**20, 0.1]),
@@ -199,6 +200,18 @@ def test_nested_rows_of_any_lengths_are_ragged():
     values = [[[1, 2], [3, 4]], [[5, 6, BIG]], None, [[7], [8, 9], None], []]
     nested = pa.list_(pa.list_(pa.int64()))
     assert scoring.scored(model, values, ragged=True, returns=nested) == values
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([b"a", b"\xff"]).view(pa.string()),
+        pa.array([0, 3_000_000], pa.int32()).view(pa.date32()),
+    ],
+)
+def test_an_input_that_python_cannot_hold_is_its_rows_error(values):
+    rows = scoring.scored(lambda rows: [1] * len(rows), values, report=True)
+    assert [(row["result"], bool(row["error"])) for row in rows] == [(1, False), (None, True)]
 
 
 def test_a_decimal_that_a_double_would_cut_is_its_rows_error():
