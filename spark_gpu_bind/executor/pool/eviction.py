@@ -1,4 +1,4 @@
-"""End idle workers and idle residents whose GPU memory a task may arrival.
+"""End idle workers and idle residents whose GPU memory a task may need.
 
 Nobody knows what a task will need, so what it cannot reuse may keep only a small part of the card.
 """
