@@ -6,18 +6,10 @@ from pyspark.sql import types as T
 
 from spark_gpu_bind.data.columns import is_vector
 
-_VECTOR_PARTS = (
-    T.StructType()
-    .add("type", T.ByteType())
-    .add("size", T.IntegerType())
-    .add("indices", T.ArrayType(T.IntegerType()))
-    .add("values", T.ArrayType(T.DoubleType()))
-)
-
 
 def without_vectors(kind: T.DataType) -> T.DataType:
-    if is_vector(kind):
-        return _VECTOR_PARTS
+    if isinstance(kind, T.UserDefinedType) and is_vector(kind):
+        return kind.sqlType()
     if isinstance(kind, T.ArrayType):
         return T.ArrayType(without_vectors(kind.elementType), kind.containsNull)
     if isinstance(kind, T.StructType):

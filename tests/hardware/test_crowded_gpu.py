@@ -61,14 +61,12 @@ def test_rows_that_exceed_the_free_memory_go_to_external_memory():
 
 def test_transform_halves_a_batch_that_does_not_fit():
     card = read_inventory().cards[0].uuid
-    with real_cluster(memory_mb=16384) as spark:
-        model = XGBRegressor(n_estimators=12, progress=False).fit(noise(spark, 50_000))
-        rows = noise(spark, 1_000_000).coalesce(1)  # 1.9 GiB
-        with started(HOLD, CUDA_VISIBLE_DEVICES=card) as holder:
-            assert int(holder.stdout.readline()) <= LEFT_FREE
-            scored = model.transform(rows, batch_size=1_000_000)
-            error = scored.select(F.avg(F.abs(F.col("prediction") - F.col("label"))))
-            assert error.first()[0] < 0.1
+    with started(HOLD, CUDA_VISIBLE_DEVICES=card) as holder, real_cluster(memory_mb=16384) as spark:
+        assert int(holder.stdout.readline()) <= LEFT_FREE
+        model = XGBRegressor(n_estimators=12, progress=False).fit(noise(spark, 20_000))
+        rows = noise(spark, 1_000_000).coalesce(1)  # 1.9 GiB, beside a context
+        scored = model.transform(rows, batch_size=1_000_000)
+        assert scored.select(F.avg(F.abs(F.col("prediction") - F.col("label")))).first()[0] < 0.1
 
 
 @pytest.mark.parametrize("shared", [False, True])
