@@ -13,7 +13,7 @@ from spark_gpu_bind.jvm.launcher import JAR
 MANIFEST = "Manifest-Version: 1.0\r\nPremain-Class: sparkgpubind.DriverGuard\r\n\r\n"
 
 with (
-    ZipFile(compiler.build_jar(["plugin"], compiler.in_new_jvm)) as compiled,
+    ZipFile(compiler.build_jar([compiler.classes_of(["plugin"], compiler.in_new_jvm)])) as compiled,
     ZipFile(sys.argv[1] if sys.argv[1:] else JAR, "w") as jar,
 ):
     jar.writestr(ZipInfo("META-INF/MANIFEST.MF"), MANIFEST)  # a ZipInfo has a fixed date

@@ -18,16 +18,28 @@ from spark_gpu_bind.spark.jars import installed_jars
 Compile = Callable[[list[Path], Path], None]  # the sources, and a folder for their classes
 
 
-def build_jar(names: Sequence[str], compile: Compile) -> Path:
-    """Compile the sources in these folders of this package. The jar lasts until Python exits."""
-    folder = Path(tempfile.mkdtemp(prefix="spark-gpu-bind-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+def classes_of(names: Sequence[str], compile: Compile) -> Path:
+    """Compile the sources in these folders of this package. The result lasts until Python exits."""
+    folder = _scratch()
     for name in names:
         for source in (resources.files(__package__) / name).iterdir():  # which may be in an archive
             (folder / source.name).write_bytes(source.read_bytes())
     compile(sorted(folder.glob("*.java")), folder / "classes")
-    archive = Path(shutil.make_archive(str(folder / "all"), "zip", folder / "classes"))
-    return archive.rename(folder / f"{folder.name}.jar")
+    return folder / "classes"
+
+
+def build_jar(classes: Sequence[Path]) -> Path:
+    (together := _scratch() / "classes").mkdir()
+    for folder in classes:
+        shutil.copytree(folder, together, dirs_exist_ok=True)
+    archive = Path(shutil.make_archive(str(together), "zip", together))
+    return archive.rename(together.with_name(f"{together.parent.name}.jar"))
+
+
+def _scratch() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="spark-gpu-bind-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def in_new_jvm(sources: list[Path], classes: Path) -> None:

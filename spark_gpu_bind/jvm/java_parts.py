@@ -6,7 +6,7 @@ import gc
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pyspark.sql import SparkSession
@@ -115,23 +115,22 @@ def _try_to_load(spark: SparkSession, part: Part) -> str:
 
 def _build(compile: compiler.Compile) -> tuple[Path, dict[Part, str]]:
     """The jar, and why any part is not in it."""
+    classes, left_out = [], {}
 
-    def jar(parts: Iterable[Part]) -> Path:
+    def attempt(parts: list[Part]) -> None:
         folders = ["common", *(part.name.lower() for part in parts)]
-        folders += ["lanes_spark4"] * ("lanes" in folders and spark_version() >= (4, 0))
-        return compiler.build_jar([f"parts/{folder}" for folder in folders], compile)
-
-    left_out = {}
-    try:
-        return jar(Part), {}
-    except Exception:
-        jar([])  # if this fails too, no part can be had
-    for part in Part:
+        folders += ["lanes_spark4"] * (Part.LANES in parts and spark_version() >= (4, 0))
         try:
-            jar([part])
+            classes.append(compiler.classes_of([f"parts/{name}" for name in folders], compile))
         except Exception as error:
-            left_out[part] = _in_short(error)
-    return jar(part for part in Part if part not in left_out), left_out
+            if len(parts) == 1:
+                left_out[parts[0]] = _in_short(error)
+            for part in parts if len(parts) > 1 else ():
+                attempt([part])
+
+    with ThreadPoolExecutor(2) as threads:  # the two halves take about as long
+        list(threads.map(attempt, [[Part.ONCE], [part for part in Part if part is not Part.ONCE]]))
+    return compiler.build_jar(classes), left_out
 
 
 def _in_short(error: Exception) -> str:
