@@ -5,6 +5,7 @@ import math
 import pytest
 from clusters.downloads import maven_jars
 from generated import assert_routes_agree
+from plans import Sampler
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
@@ -71,3 +72,53 @@ def test_models_and_ranks_get_a_changed_tables_rows(spark, version):
     assert sorted(seen) == [n for n in range(1100) if n % 5 and not 200 <= n <= 450]
     assert "PackColumns" in scored._jdf.queryExecution().executedPlan().toString()
     assert_routes_agree(floats, ["id", "x"])
+
+
+def test_an_append_scores_rows_that_it_reads_twice_once(spark, tmp_path):
+    sampler = Sampler(tmp_path)
+    scored = spark.range(20).withColumn("y", sampler.score("id"))
+    for write in ("create", "append"):
+        getattr(scored.union(scored).writeTo("lake.twice"), write)()
+        assert sorted(spark.table("lake.twice").collect()) == sorted(
+            [*sampler.answers().items()] * 2
+        )
+        spark.sql("delete from lake.twice")
+
+
+def test_a_merge_scores_its_source_once(spark, tmp_path):
+    """Spark reads the source twice: for the files to rewrite, and for their rows."""
+    spark.range(40).selectExpr("id", "-1d y").writeTo("lake.scores").create()
+    sampler = Sampler(tmp_path)
+    spark.range(20, 60).withColumn("y", sampler.score("id")).createOrReplaceTempView("source")
+    spark.sql(
+        "merge into lake.scores t using source s on t.id = s.id "
+        "when matched then update set * when not matched then insert *"
+    )
+    assert (
+        dict(spark.table("lake.scores").collect())
+        == dict.fromkeys(range(20), -1) | sampler.answers()
+    )
+
+
+@pytest.mark.parametrize("mode", ["copy-on-write", "merge-on-read"])
+def test_updates_and_deletes_that_call_a_scorer_change_only_their_rows(spark, tmp_path, mode):
+    sampler, name = Sampler(tmp_path), f"lake.{mode[:4]}d"
+    sampler.score.register(spark, "f")
+    writer = (
+        spark.range(40).selectExpr("id", "-1d y", "id div 10 p").writeTo(name).partitionedBy("p")
+    )
+    for change in ("update", "delete"):
+        writer = writer.tableProperty(f"write.{change}.mode", mode)
+    writer.create()
+    rows = dict.fromkeys(range(40), -1)
+    for statement, changed in [
+        (f"update {name} set y = f(id) where id > 24", range(25, 40)),
+        (f"update {name} set y = f(id) where id in (select id from range(12, 14))", (12, 13)),
+    ]:
+        spark.sql(statement)
+        answers = sampler.answers()
+        rows |= {n: answers[n] for n in changed}
+        assert sorted(spark.table(name).select("id", "y").collect()) == sorted(rows.items())
+    spark.sql(f"delete from {name} where id in (select id from range(9) where f(id) > 0.5)")
+    deleted = {n for n, y in sampler.answers().items() if y > 0.5}
+    assert sorted(row.id for row in spark.table(name).collect()) == sorted(rows.keys() - deleted)

@@ -6,6 +6,9 @@ import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.optimizer.ComputeCurrentTime$;
 import org.apache.spark.sql.catalyst.plans.logical.*;
 import org.apache.spark.sql.catalyst.trees.TreePattern;
+import org.apache.spark.sql.connector.write.RowLevelOperationTable;
+import org.apache.spark.sql.execution.command.DataWritingCommand;
+import org.apache.spark.sql.execution.datasources.v2.DataSourceV2Relation;
 
 /**
  * Scored rows that a query reads in several places, by its own text or by Spark's doing. The query
@@ -39,12 +42,41 @@ final class Sharing {
 
   LogicalPlan optimized(LogicalPlan plan) {
     plan = withEqualIds(plan);
-    LogicalPlan result = optimizer.optimized(plan);
-    while (shared.addAll(repeatedIn(result))) result = withTables(ComputeCurrentTime$.MODULE$.apply(plan));
-    if (shared.isEmpty()) return result;
+    // A connector may keep state from its write's optimization, so that must happen only once.
+    // After two, Iceberg's MERGE reads some files and replaces others.
+    LogicalPlan query = isPlainWrite(plan) ? Plans.child(plan) : plan, result = null;
+    if (hasOtherCommand(query)) {
+      for (Object node : Rewrite.nodes(plan)) {
+        boolean isSource = plan instanceof RowLevelWrite && Mark.of(node) != null && !readsTarget((LogicalPlan) node);
+        if (isSource) shared.add(Mark.of(node).call.resultId());
+      }
+    } else {
+      do result = withTables(query); while (shared.addAll(repeatedIn(result)));
+    }
+    if (result == null || query != plan) result = withTables(plan);
+    Set repeated = repeatedIn(result);
+    if (repeated.isEmpty()) return result;
     if (!session.sessionState().conf().exchangeReuseEnabled()) throw refusal("spark.sql.exchange.reuse is off");
-    shared.removeAll(tables.keySet());
-    return withEqualCopies(result, shared);
+    repeated.removeAll(tables.keySet());
+    return withEqualCopies(result, repeated);
+  }
+
+  private static boolean isPlainWrite(LogicalPlan plan) {
+    return plan instanceof AppendData || plan instanceof OverwriteByExpression || plan instanceof OverwritePartitionsDynamic
+        || plan.nodeName().startsWith("WriteToMicroBatch");
+  }
+
+  /** Spark must plan the scan of the rows to replace together with their write. */
+  private static boolean readsTarget(LogicalPlan plan) {
+    for (Object node : Rewrite.nodes(plan)) {
+      if (node instanceof DataSourceV2Relation && ((DataSourceV2Relation) node).table() instanceof RowLevelOperationTable) return true;
+    }
+    return false;
+  }
+
+  private static boolean hasOtherCommand(LogicalPlan plan) {
+    for (Object node : Rewrite.nodes(plan)) if (node instanceof Command && !(node instanceof DataWritingCommand)) return true;
+    return false;
   }
 
   /** Equal nodes over equal rows get one id, which their copies keep however Spark changes them. */
@@ -78,6 +110,7 @@ final class Sharing {
 
   private LogicalPlan withTables(LogicalPlan plan) {
     final Map tables = this.tables = new LinkedHashMap();
+    if (!shared.isEmpty()) plan = ComputeCurrentTime$.MODULE$.apply(plan); // one time for all parts
     final Set ids = shared;
     final SparkSession owner = session;
     plan = optimizer.optimized(new Rewrite() {

@@ -24,7 +24,10 @@ public final class StoredExec extends ProjectExec {
   }
 
   public QueryPlan doCanonicalize() {
-    Literal id = new Literal(((Alias) projectList().head()).exprId().id(), DataTypes.LongType);
+    // All columns count: if a plan is optimized again, its copies may keep different ones.
+    StringBuilder ids = new StringBuilder();
+    for (Object column : Plans.list(output())) ids.append(((Attribute) column).exprId().id()).append(' ');
+    Literal id = Literal.create(ids.toString(), DataTypes.StringType);
     return new ProjectExec(Plans.one(Plans.alias(id, POSITION, ExprId$.MODULE$.apply(0))), new PlanLater(new OneRowRelation()));
   }
 
