@@ -155,9 +155,9 @@ class Loop:
                 raise failures.with_row(error, batch.table.slice(row))
             return answer.results
         self._tally.add(batch.table, int(batch.good.sum()) + len(batch.errors), errors)
-        texts = (
-            pa.array(map(errors.get, range(rows)), "string") if errors else pa.nulls(rows, "utf8")
-        )
+        texts = pa.nulls(rows, pa.string())
+        if errors:
+            texts = pa.array(map(errors.get, range(rows)), pa.string())
         return pa.StructArray.from_arrays([answer.results, texts], [RESULT, ERROR])
 
 

@@ -41,18 +41,15 @@ class _SharedRunner:
     def __init__(self, scorer: Any, given: TaskGpus) -> None:
         devices = (Device(gpu.uuid, given.addresses[0], 0, gpu.name) for gpu in given.gpus)
         self.device, self.target, self.most_rows = next(devices, CPU), NumpyFormat(CPU), sys.maxsize
-        resident, self._done = (
-            Resident(given.gpus, given.addresses, _SERVER),
-            contextlib.ExitStack(),
-        )
+        resident = Resident(given.gpus, given.addresses, _SERVER)
+        self._done = contextlib.ExitStack()
         self._done.callback(given.close)
         stage = task.stageId() if (task := TaskContext.get()) else -1
         ticket = self._done.enter_context(resident.visit(stage))
+        opening = Opening(scorer, JobFiles.of_this_worker(), ticket)
         self._free: queue.SimpleQueue[_Line] = queue.SimpleQueue()
         for _ in range(self.width):
-            self._free.put(
-                line := _Line(resident, Opening(scorer, JobFiles.of_this_worker(), ticket))
-            )
+            self._free.put(line := _Line(resident, opening))
             self._done.callback(line.close)
 
     def load(self) -> None:
