@@ -7,6 +7,7 @@ from clusters.downloads import maven_jars
 from harness import eventually
 from pyspark.sql import DataFrame
 
+from spark_gpu_bind import processes
 from spark_gpu_bind.spark import driver_internals
 from spark_gpu_bind.spark.version import spark_version
 from spark_gpu_bind.testing import simulated_cluster
@@ -35,10 +36,16 @@ def test_xgboost4j_trains_and_predicts_across_masked_executors():
         assert scored.selectExpr("avg(int(prediction = label))").first()[0] > 0.97
 
         driver = driver_internals.driver_pids(spark)[1]
-        children = " ".join(f.read_text() for f in Path(f"/proc/{driver}/task").glob("*/children"))
+        # Spark starts other children at times of its own, such as `getconf`.
+        executors = [pid for pid in processes.all_pids() if is_executor_of(driver, pid)]
         assert mask_of_xgboost_process(driver) == ""  # the tracker runs there
-        masks = {mask_of_xgboost_process(pid) for pid in children.split()}
-        assert masks == {machine.uuids[1], machine.uuids[3]}
+        masks = sorted(map(mask_of_xgboost_process, executors))
+        assert masks == sorted([machine.uuids[1], machine.uuids[3]])
+
+
+def is_executor_of(driver, pid):
+    is_child = list(processes.lineage(pid))[1:2] == [driver]
+    return is_child and "--executor-id" in processes.command_line(pid)
 
 
 def mask_of_xgboost_process(pid):
