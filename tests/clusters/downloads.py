@@ -46,6 +46,12 @@ def maven_jars(*coordinates, without=()):
     return sorted(_fetched("maven", (coordinates, tuple(without)), fetch).glob("*.jar"))
 
 
+def delta_jars():
+    without = ["org.apache.hadoop:*", "io.unitycatalog:*"]
+    jars = maven_jars("io.delta:delta-spark_4.3_2.13:4.5.0", without=without)
+    return [jar for jar in jars if jar.name.startswith("delta-")]  # Spark has the rest
+
+
 def conda_programs(*packages):
     """The folder with the programs of conda-forge's packages, each given as "name=version"."""
 

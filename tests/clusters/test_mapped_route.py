@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from clusters.downloads import maven_jars
+from clusters.downloads import delta_jars
 from clusters.hosts import SPARK, Host, flags
 from clusters.s3 import start_s3
 from harness import ROOT
@@ -14,9 +14,7 @@ MASTER, DEPLOY = "spark://127.0.0.1:7077", "org.apache.spark.deploy"
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    delta = maven_jars(
-        "io.delta:delta-spark_4.3_2.13:4.5.0", without=["org.apache.hadoop:*", "io.unitycatalog:*"]
-    )
+    delta = "".join(f":{jar}" for jar in delta_jars())
     with Host(tmp_path_factory.mktemp("routes"), "node") as host:
         host.run("mount", "-o", "remount,size=64m", "/dev/shm")
         host.environment |= {"SPARK_SCALA_VERSION": "2.13", "SPARK_DAEMON_MEMORY": "256m"}
@@ -30,11 +28,7 @@ def seen(tmp_path_factory):
                 address, spark_class, f"{DEPLOY}.worker.Worker", *own, SPARK_LOCAL_IP=address
             )
         for side in ("driver", "executor"):
-            settings[f"spark.{side}.extraClassPath"] += "".join(
-                f":{jar}"
-                for jar in delta
-                if jar.name.startswith("delta-")  # Spark has the rest
-            )
+            settings[f"spark.{side}.extraClassPath"] += delta
         settings |= {
             "spark.master": MASTER,
             "spark.ui.enabled": "false",

@@ -2,10 +2,11 @@
 
 import pytest
 from harness import setting_of
-from plans import AFTER, Sampler, assert_scored_once, random_steps
+from plans import AFTER, Sampler, assert_scored_once, in_sql, random_steps
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
+from spark_gpu_bind.spark.version import spark_version
 from spark_gpu_bind.testing import simulated_cluster
 
 pytestmark = pytest.mark.versions
@@ -78,6 +79,41 @@ def test_calls_that_are_written_in_other_ways_are_one_call(table, sampler):
     ).collect()
     answers = sampler.answers()
     assert rows and all((y, z) == (answers[n], answers[n + 999]) for n, y, z in rows)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda t: t.select((F.col("id") + 1).cast("long").alias("x")),
+        lambda t: t.withColumn("x", F.col("id") + 1).distinct().offset(1),
+        lambda t: in_sql("select id + 1 x from $t")(t.observe("seen", F.count("*"))),
+    ],
+    ids=["renamed", "distinct", "view"],
+)
+def test_a_later_call_on_the_same_values_gets_the_filters_answer(table, sampler, between):
+    high = between(table.where("f(id + 1) > 0.5"))
+    rows, answers = high.select("x", sampler.score("x")).collect(), sampler.answers()
+    assert rows and all(y == answers[x] > 0.5 for x, y in rows)
+
+
+def test_a_formula_that_an_outer_join_made_null_is_another_value(spark, table):
+    text = sgb.predict_udf(lambda _: lambda x: list(map(str, x)), "string", "numpy", device="cpu")
+    formula = "coalesce(text, 'none')"
+    right = table.where("id = 0").selectExpr("id", "text", f"{formula} x")
+    joined = spark.range(2).join(right, "id", "left").withColumn("y", text(F.expr(formula)))
+    assert sorted(joined.select("y", text("x")).collect()) == [("0", "0"), ("none", "None")]
+
+
+@pytest.mark.skipif(spark_version() < (4, 1), reason="This Spark has neither")
+def test_a_sql_function_scores_once_and_a_recursion_is_refused(spark, sampler):
+    spark.sql("create temporary function wrapped(x long) returns double return f(x)")
+    rows = spark.sql("select id, wrapped(id) from t where wrapped(id) > 0.5").collect()
+    assert dict(rows) == {n: y for n, y in sampler.answers().items() if y > 0.5}
+    recursion = "with recursive r(n) as (select 1 union all select n + 1 from r where {}) {}"
+    with pytest.raises(Exception, match="recursive WITH. Write them out first"):
+        spark.sql(recursion.format("n < 4 and f(n) >= 0", "select * from r")).collect()
+    rows = spark.sql(recursion.format("n < 4", "select n, f(n) from r")).collect()
+    assert dict(rows) == sampler.answers() and len(rows) == 4
 
 
 EVERY, LATE = set(range(ROWS)), set(range(6, ROWS))
@@ -171,6 +207,14 @@ def test_a_query_that_cannot_share_its_scored_rows_is_refused(spark, table, samp
         pytest.raises(Exception, match="Write them out first"),
     ):
         scored.union(scored).collect()
+
+
+def test_unequal_copies_of_a_correlated_scorer_are_refused(spark, sampler):
+    scored = "select id, y from range(4) a(j), lateral (select id, f(id) y from t where j = k)"
+    query = f"with s as ({scored}) select * from s where id < 9 union all select * from s"
+    with pytest.raises(Exception, match="correlated subquery"):
+        spark.sql(query).collect()
+    assert sampler.answers() == {}
 
 
 def test_caches_streams_and_other_sessions_score_once(

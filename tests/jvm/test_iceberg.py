@@ -122,3 +122,26 @@ def test_updates_and_deletes_that_call_a_scorer_change_only_their_rows(spark, tm
     spark.sql(f"delete from {name} where id in (select id from range(9) where f(id) > 0.5)")
     deleted = {n for n, y in sampler.answers().items() if y > 0.5}
     assert sorted(row.id for row in spark.table(name).collect()) == sorted(rows.keys() - deleted)
+
+
+@pytest.mark.parametrize(
+    ("statement", "scored", "becomes"),
+    [
+        ("delete from $t where p = 1 and f(id) > 0.5", range(10, 20), None),
+        ("delete from $t where f(id) > 0.5 or not f(id + 99) > 0.5", range(40), None),
+        ("update $t set y = 1 where f(id) > 0.5", range(40), 1),
+        ("merge into $t using (select id n from range(40)) on id = n and f(id) > 0.5 when matched then delete", range(40), None),
+    ],
+)  # fmt: skip
+def test_the_condition_of_a_copy_on_write_is_scored_once(
+    spark, tmp_path, statement, scored, becomes
+):
+    (sampler := Sampler(tmp_path)).score.register(spark, "f")
+    rows = spark.range(40).selectExpr("id", "-1 y", "id div 10 p")
+    rows.writeTo("lake.conditions").partitionedBy("p").createOrReplace()
+    spark.sql(statement.replace("$t", "lake.conditions"))
+    answers = sampler.answers()
+    assert answers.keys() & range(40) == set(scored)
+    met = {n for n in scored if answers[n] > 0.5 or answers.get(n + 99, 1) <= 0.5}
+    wanted = [(n, becomes if n in met else -1) for n in range(40) if becomes or n not in met]
+    assert sorted(spark.table("lake.conditions").select("id", "y").collect()) == wanted

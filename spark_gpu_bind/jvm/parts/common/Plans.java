@@ -56,6 +56,11 @@ final class Plans {
     return new Invoke(target, method, type, arguments, Nil$.MODULE$, false, false, pure);
   }
 
+  /** Of the value's type. */
+  static Attribute newColumn(Expression like, String name) {
+    return alias(like, name, NamedExpression$.MODULE$.newExprId()).toAttribute();
+  }
+
   static Alias alias(Expression value, String name, ExprId id) {
     return new Alias(value, name, id, Nil$.MODULE$, scala.None$.MODULE$, Nil$.MODULE$);
   }

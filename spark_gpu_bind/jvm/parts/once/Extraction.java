@@ -1,6 +1,5 @@
 package spark_gpu_bind;
 
-import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import org.apache.spark.sql.catalyst.expressions.*;
@@ -11,7 +10,6 @@ import org.apache.spark.sql.execution.python.ExtractPythonUDFFromAggregate$;
 
 /** Makes each call the node that Spark would make of it last. Above that, the result is a plain column. */
 final class Extraction extends Rewrite {
-  private final Map results = new HashMap(); // by call
   private final boolean first;
 
   /** The first pass gives nodes ids of their own. Copies of a call in a correlated subquery keep theirs. */
@@ -58,9 +56,10 @@ final class Extraction extends Rewrite {
       }
       final Object same = identity(call);
       LogicalPlan rows = (LogicalPlan) Plans.list(node.children()).get(side);
-      LogicalPlan scored = results.containsKey(same) ? exposing((Attribute) results.get(same), rows) : null;
+      EarlierCall earlier = new EarlierCall(call, rows);
+      LogicalPlan scored = earlier.exposedIn(rows);
       if (scored == null) scored = scoring(call, rows);
-      final Object result = results.get(same);
+      final Object result = earlier.result != null ? earlier.result : ((ArrowEvalPython) scored).resultAttrs().head();
       node = (LogicalPlan) ((LogicalPlan) Plans.withChild(node, side, scored)).transformExpressionsDown(new Rewrite() {
         Object of(Object part) { return same.equals(Extraction.identity(part)) ? result : part; }
       });
@@ -86,38 +85,10 @@ final class Extraction extends Rewrite {
       columns.add(argument);
       arguments.set(n, argument.toAttribute());
     }
-    Attribute result = Plans.alias(call, "scorer_result", NamedExpression$.MODULE$.newExprId()).toAttribute();
-    results.put(identity(call), result);
+    Attribute result = Plans.newColumn(call, "scorer_result");
     ExprId id = first && !isCorrelated(rows) || call.references().isEmpty() ? result.exprId() : call.resultId();
     Object own = Plans.with(call, call.resultId(), id).withNewChildren(Plans.seq(arguments));
     return new ArrowEvalPython(Plans.one(own), Plans.one(result), new Project(Plans.seq(columns), rows), call.evalType());
-  }
-
-  /** The plan with an earlier, equal call's result among its columns. Null if that is of other rows. */
-  private static LogicalPlan exposing(Attribute result, LogicalPlan plan) {
-    if (plan.outputSet().contains(result)) return plan;
-    List children = Plans.list(plan.children());
-    for (int n = 0; n < children.size(); n++) {
-      LogicalPlan child = passesRows(plan, n) ? exposing(result, (LogicalPlan) children.get(n)) : null;
-      if (child == null) continue;
-      if (!(plan instanceof Project)) return (LogicalPlan) Plans.withChild(plan, n, child);
-      List columns = Plans.list(((Project) plan).projectList());
-      columns.add(result);
-      return new Project(Plans.seq(columns), child);
-    }
-    return null;
-  }
-
-  private static boolean passesRows(LogicalPlan plan, int side) {
-    if (plan instanceof Join) {
-      Object kind = ((Join) plan).joinType();
-      boolean right = kind == RightOuter$.MODULE$;
-      return kind instanceof InnerLike || (side == 0 ? !right && kind != FullOuter$.MODULE$ : right);
-    }
-    return plan instanceof Project || plan instanceof Filter || plan instanceof BaseEvalPython || plan instanceof Sort
-        || plan instanceof RepartitionOperation || plan instanceof Window || plan instanceof LocalLimit
-        || plan instanceof GlobalLimit || plan instanceof SubqueryAlias || plan instanceof Sample
-        || plan instanceof ResolvedHint || plan instanceof Generate && ((Generate) plan).unrequiredChildIndex().isEmpty();
   }
 
   private static PythonUDF firstCall(LogicalPlan node) {

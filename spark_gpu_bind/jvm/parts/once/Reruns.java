@@ -23,6 +23,7 @@ final class Reruns extends Rewrite {
   Object of(Object given) {
     LogicalPlan node = (LogicalPlan) given;
     if (!node.containsPattern(TreePattern.EVAL_PYTHON_UDF())) return node;
+    if (node.nodeName().equals("UnionLoop")) refuseScorersIn(node);
     if (node instanceof GlobalLimit && plannedBy("SpecialLimits", node) instanceof TakeOrderedAndProjectExec) {
       LogicalPlan sort = node;
       while (!(sort instanceof Sort)) sort = Plans.child(sort);
@@ -34,6 +35,11 @@ final class Reruns extends Rewrite {
       if (wouldScore((LogicalPlan) children.get(n))) children.set(n, StoredExec.of((LogicalPlan) children.get(n), false));
     }
     return node.withNewChildren(Plans.seq(children));
+  }
+
+  /** Spark runs each round as a query of its own, first to count its rows and then to read them. */
+  private static void refuseScorersIn(LogicalPlan recursion) {
+    for (Object node : nodes(recursion)) if (Mark.of(node) != null) throw Sharing.refusal("They are part of a recursive WITH");
   }
 
   private boolean readsTwice(LogicalPlan node) {

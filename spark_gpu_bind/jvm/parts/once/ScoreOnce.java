@@ -14,10 +14,11 @@ import scala.runtime.AbstractFunction1;
  * Spark takes a UDF for cheap and pure, and copies it freely. Calling it nondeterministic would ban
  * it from aggregates and joins, and keep filters from the scan. So this goes around Spark's optimizer:
  *
- *   Extraction  before it, makes each call a node of its own, which filters on other columns pass
- *   Pruning     within it, drops the nodes and the nested fields that nothing reads
- *   Sharing     has a node that stands in the result twice run once, into a shuffle
- *   Reruns      after it, puts a shuffle under the operators that read their input twice
+ *   TableChanges  before it, has DELETE, UPDATE and MERGE test their condition once
+ *   Extraction    then makes each call a node of its own, which filters on other columns pass
+ *   Pruning       within it, drops the nodes and the nested fields that nothing reads
+ *   Sharing       has a node that stands in the result twice run once, into a shuffle
+ *   Reruns        after it, puts a shuffle under the operators that read their input twice
  */
 public final class ScoreOnce implements Catalog.Rules {
   public void install(SparkSession session) {
@@ -74,6 +75,7 @@ public final class ScoreOnce implements Catalog.Rules {
       if (!((LogicalPlan) given).containsPattern(TreePattern.PYTHON_UDF())) return stock.execute(given);
       LogicalPlan plan = Extraction.marked((LogicalPlan) given);
       if (plan == null) return stock.execute(given);
+      plan = TableChanges.withOneTest(plan);
       // Both put a call where its rows come from, so they go first.
       plan = ((InlineCTE) Rewrite.construct(InlineCTE.class, new Object[0])).apply(plan);
       plan = OptimizeOneRowRelationSubquery$.MODULE$.apply(plan);

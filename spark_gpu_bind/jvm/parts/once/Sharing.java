@@ -137,7 +137,7 @@ final class Sharing {
         Object id = Mark.of(node) == null ? null : Mark.of(node).call.resultId();
         if (!ids.contains(id)) return node;
         if (firsts.putIfAbsent(id, node) == null) stored.put(id, StoredExec.of(node, false));
-        if (!node.sameResult((LogicalPlan) firsts.get(id))) throw Sharing.refusal("They come from a correlated subquery or a nondeterministic WITH");
+        if (!node.sameResult((LogicalPlan) firsts.get(id))) throw Sharing.refusal("They come from a correlated subquery, a nondeterministic WITH or the table that it changes");
         return ScoredTable.renamed(((LogicalPlan) stored.get(id)).clone(), node);
       }
     }.up(plan);

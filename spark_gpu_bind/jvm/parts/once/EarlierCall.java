@@ -1,0 +1,88 @@
+package spark_gpu_bind;
+
+import java.util.*;
+import org.apache.spark.sql.catalyst.expressions.*;
+import org.apache.spark.sql.catalyst.plans.*;
+import org.apache.spark.sql.catalyst.plans.logical.*;
+
+/** Finds the node that has already scored a call's values for its rows, under whatever names. */
+final class EarlierCall {
+  private final Mark wanted;
+  private final LogicalPlan rows;
+  private final Map byAlias = new IdentityHashMap(), byFormula = new HashMap(); // each value's one name
+  Attribute result;
+
+  EarlierCall(PythonUDF call, LogicalPlan rows) {
+    wanted = Mark.of(call);
+    this.rows = rows;
+  }
+
+  /** The plan, with that node's `result` among its columns. Null if there is no such node. */
+  LogicalPlan exposedIn(LogicalPlan plan) {
+    Mark mark = Mark.of(plan);
+    if (mark != null && mark.key.equals(wanted.key) && mark.call.udfDeterministic()
+        && arguments(mark, Plans.child(plan)).equals(arguments(wanted, rows))) {
+      result = (Attribute) ((ArrowEvalPython) plan).resultAttrs().head();
+      return plan;
+    }
+    List children = Plans.list(plan.children());
+    for (int n = 0; n < children.size(); n++) {
+      LogicalPlan child = passesRows(plan, n) ? exposedIn((LogicalPlan) children.get(n)) : null;
+      if (child == null) continue;
+      if (!(plan instanceof Project) || plan.outputSet().contains(result)) return (LogicalPlan) Plans.withChild(plan, n, child);
+      List columns = Plans.list(((Project) plan).projectList());
+      columns.add(result);
+      return new Project(Plans.seq(columns), child);
+    }
+    return null;
+  }
+
+  private List arguments(Mark mark, LogicalPlan input) {
+    List names = new ArrayList();
+    for (Object each : Plans.list(mark.call.children())) names.add(nameOf((Expression) each, input).canonicalized());
+    return names;
+  }
+
+  /** A column that is the same for equal formulas. Names keep this linear, where copies would not. */
+  private Expression nameOf(Expression value, LogicalPlan input) {
+    if (value instanceof Attribute) return origin((Attribute) value, input);
+    List parts = Plans.list(value.children());
+    for (int n = 0; n < parts.size(); n++) parts.set(n, nameOf((Expression) parts.get(n), input));
+    boolean isSame = value instanceof Cast && ((Cast) value).child().dataType().equals(value.dataType());
+    if (isSame || value instanceof Alias) return (Expression) parts.get(0);
+    Expression name = Plans.newColumn(value, "");
+    if (!value.deterministic()) return name;
+    Object known = byFormula.putIfAbsent(((Expression) value.withNewChildren(Plans.seq(parts))).canonicalized(), name);
+    return known == null ? name : (Expression) known;
+  }
+
+  private Expression origin(Attribute column, LogicalPlan plan) {
+    List children = Plans.list(plan.children());
+    for (int n = 0; n < children.size(); n++) {
+      LogicalPlan child = (LogicalPlan) children.get(n);
+      if (passesRows(plan, n) && child.outputSet().contains(column)) return origin(column, child);
+    }
+    for (Object each : plan instanceof Project ? Plans.list(((Project) plan).projectList()) : Collections.EMPTY_LIST) {
+      if (!(each instanceof Alias && ((Alias) each).exprId().equals(column.exprId()))) continue;
+      if (!byAlias.containsKey(each)) byAlias.put(each, nameOf((Alias) each, Plans.child(plan)));
+      return (Expression) byAlias.get(each);
+    }
+    return column;
+  }
+
+  /** Whether each of the node's rows has the values of one row of that child. */
+  private static boolean passesRows(LogicalPlan plan, int side) {
+    if (plan instanceof Join) {
+      Object kind = ((Join) plan).joinType();
+      boolean right = kind == RightOuter$.MODULE$;
+      return kind instanceof InnerLike || (side == 0 ? !right && kind != FullOuter$.MODULE$ : right);
+    }
+    return plan instanceof Project || plan instanceof Filter || plan instanceof BaseEvalPython || plan instanceof Sort
+        || plan instanceof RepartitionOperation || plan instanceof Window || plan instanceof LocalLimit
+        || plan instanceof GlobalLimit || plan instanceof SubqueryAlias || plan instanceof Sample
+        || plan instanceof View || plan instanceof Offset || plan instanceof Tail || plan instanceof CollectMetrics
+        || plan instanceof Deduplicate || plan instanceof RebalancePartitions || plan instanceof LateralJoin
+        || plan instanceof EventTimeWatermark || plan instanceof DeduplicateWithinWatermark
+        || plan instanceof ResolvedHint || plan instanceof Generate && ((Generate) plan).unrequiredChildIndex().isEmpty();
+  }
+}
