@@ -12,8 +12,8 @@ from typing import ClassVar
 
 PACKAGE_ROOT = str(Path(__file__).resolve().parent.parent)
 LEAST_MARK = 1 << 62
-# A mark is kept as a limit that Linux no longer enforces: RLIMIT_LOCKS, or under gVisor the other.
-_UNUSED_LIMITS = (10, resource.RLIMIT_RSS)
+# A mark is kept as a limit that restrains nothing. The first is RLIMIT_LOCKS, which gVisor lacks.
+_UNUSED_LIMITS = (10, resource.RLIMIT_RSS, resource.RLIMIT_RTTIME)
 
 
 def _stat(pid: int) -> list[str]:
@@ -51,12 +51,16 @@ def others_in_group() -> list[int]:
     return list(filter(start_time, members))
 
 
-def set_mark(mark: int = resource.RLIM_INFINITY, pid: int = 0) -> None:
-    """Give a process, by default this one, a number that its later descendants inherit, or none."""
+def set_mark(mark: int = resource.RLIM_INFINITY, pid: int = 0) -> bool:
+    """Give a process, by default this one, a number that its later descendants inherit, or none.
+
+    Returns False if each limit that could hold it has a hard limit.
+    """
     for limit in _UNUSED_LIMITS:
         with contextlib.suppress(OSError, ValueError):
             resource.prlimit(pid, limit, (mark, resource.RLIM_INFINITY))
-            return
+            return True
+    return False
 
 
 def mark(pid: int) -> int:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 
 from spark_gpu_bind import processes
+from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.helpers import Helper
 
 _MODELS = 1 << 24  # marks for each process
@@ -29,7 +30,12 @@ class Offspring:
 
     def claim(self) -> None:
         """What this process starts from now on belongs here, until `processes.set_mark()`."""
-        processes.set_mark(self._mark)
+        if not processes.set_mark(self._mark):
+            raise SettingError(
+                "The processes that a model starts could not be ended with it, since this executor "
+                "has hard limits on RLIMIT_LOCKS, RLIMIT_RSS and RLIMIT_RTTIME. Lift one of them "
+                "for Spark's user, as with `ulimit -Hx unlimited`. Linux ignores the first two."
+            )
 
     def end(self) -> None:
         _kill(range(self._mark, self._mark + 1))

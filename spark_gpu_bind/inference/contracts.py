@@ -45,6 +45,8 @@ class Inputs(Protocol):
     def may_run_ahead(self) -> bool:
         """Whether there is room for further batches while the model loads."""
 
+    def close(self) -> None: ...
+
 
 class Runner(Protocol):
     device: Device
@@ -97,3 +99,6 @@ class Inline:
 
     def may_run_ahead(self) -> bool:
         return False
+
+    def close(self) -> None:
+        pass

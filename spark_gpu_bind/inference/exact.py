@@ -3,12 +3,14 @@
 import collections
 import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+_ARROWS_LAST_SUMMER = 2037  # it knows no changes of the clocks after that
 _FAMILIES = {
     "number": ("integer", "floating", "decimal", "boolean"),
     "text": ("string", "large_string", "binary", "large_binary"),
@@ -31,8 +33,11 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
     plain = np.ascontiguousarray(values).reshape(-1)
     if plain.dtype == np.float16:
         plain = plain.astype(np.float32)
-    elif plain.dtype.kind in "mM" and np.datetime_data(plain.dtype)[0] in [*"YMWDhm"]:
-        plain = plain.astype(f"{plain.dtype.kind}8[s]")  # Arrow has no coarser unit
+    elif plain.dtype.kind in "US":
+        plain = plain.astype(object)  # Arrow would end each at its first zero byte
+    elif plain.dtype.kind in "mM":  # Arrow has no coarser unit, and reads "10ms" as "ms"
+        unit = np.datetime_data(plain.dtype)[0]
+        plain = plain.astype(f"{plain.dtype.kind}8[{'s' if unit in [*'YMWDhm'] else unit}]")
     return pa.array(plain, mask=mask)
 
 
@@ -98,10 +103,21 @@ def _moments(array: pa.Array, kind: pa.DataType, zone: str) -> pa.Array:
         raise TypeError(f"a time with a zone is not a {kind}")
     array = array.cast(pa.timestamp("us", has_zone))
     if wants_zone and not has_zone:
-        array = pc.assume_timezone(array, zone, ambiguous="latest")  # as pandas_udf reads it
+        array = _in_zone(array, zone)
     result = array.cast(kind)
     _require_same(result.cast(array.type), array, kind)
     return result
+
+
+def _in_zone(times: pa.Array, zone: str) -> pa.Array:
+    """Of an hour that comes twice, the later, as pandas_udf reads it."""
+    placed = pc.assume_timezone(times, zone, ambiguous="latest")
+    if zone[0] in "+-" or pc.max(pc.year(times)).as_py() <= _ARROWS_LAST_SUMMER:
+        return placed
+    local = [time and time.replace(tzinfo=ZoneInfo(zone), fold=1) for time in times.to_pylist()]
+    if any(time and time.utcoffset() > time.replace(fold=0).utcoffset() for time in local):
+        raise ValueError(f"the clocks of {zone} skip that time")
+    return pa.array(local, pa.timestamp("us", "UTC"))
 
 
 def _require_same(back: pa.Array, given: pa.Array, kind: pa.DataType) -> None:

@@ -73,6 +73,7 @@ class Loop:
         batches = (pa.record_batch(c, list(self._scorer.name_columns(len(c)))) for c in source)
         if (first := next(batches, None)) is not None:
             self._inputs = self._scorer.inputs(first, self._runner.target)
+            self._cleanup.callback(self._inputs.close)
             preparing = self._threads(self._inputs.width)
             for table in regroup_within(itertools.chain([first], batches), *self._inputs.limits):
                 for part in _cut(table, self._runner.most_rows):
@@ -142,7 +143,12 @@ class Loop:
         if fault.out_of_memory and half < self._runner.most_rows:
             self._runner.most_rows = half
             log.warning("Out of GPU memory. Batches now have %d rows.", half)
-        outcomes = list(map(attempt, _cut(table, half))) if table.num_rows > 1 else []
+        try:
+            outcomes = list(map(attempt, _cut(table, half))) if table.num_rows > 1 else []
+        except Exception as error:  # the search's own frames would bury the user's
+            while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
+                error.__traceback__ = error.__traceback__.tb_next
+            raise
         if not (fault.out_of_memory or self._policy.report):
             raise fault.error if outcomes else failures.with_row(fault.error, table)
         return outcomes

@@ -70,6 +70,9 @@ class Preparers:
     def may_run_ahead(self) -> bool:
         return self._made_bytes < self._count * _EARLY_BYTES and self._made_pieces < _EARLY_PIECES
 
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
     def _prepare_next(
         self, rest: Remainder, searching: bool
     ) -> tuple[int, Piece, Reply | Fault] | None:

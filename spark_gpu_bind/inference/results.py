@@ -108,6 +108,9 @@ class Converter:
             return pa.ListArray.from_arrays(offsets, self._array(elements, kind.value_field), kind)
         pair = pa.field("", pa.struct([kind.key_field, kind.item_field]), nullable=False)
         pairs = self._array(elements, pair)
+        keys = map(repr, pairs.field(0).to_pylist())
+        if any(len({next(keys) for _ in item}) < len(item) for item in items):
+            raise ValueError("a map cannot hold a key twice")
         return pa.MapArray.from_arrays(offsets, *pairs.flatten()).cast(kind)
 
     def _on_host(self, value: Any) -> Any:

@@ -64,6 +64,15 @@ def test_without_reports_the_error_shows_the_row():
     assert "the row text = 'beginxxx" in note and "xxxend'" in note and len(note) < 300
 
 
+def test_a_bad_rows_traceback_does_not_grow_with_the_search():
+    def frames(rows):
+        with pytest.raises(ValueError, match="invalid literal") as caught:
+            scored(lambda texts: [int(text) for text in texts], ["1"] * rows + ["one"])
+        return [entry.name for entry in caught.traceback]
+
+    assert frames(1000) == frames(1) and "<lambda>" in frames(1)
+
+
 def test_no_row_is_blamed_for_what_only_a_batch_raises():
     with pytest.raises(ZeroDivisionError) as caught:
         scored(lambda numbers: numbers * (1 // (len(numbers) - 4)), [1, 2, 3, 4])

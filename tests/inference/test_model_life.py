@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scoring
-from harness import each_task, eventually, gone, python, started, workers_inherit
+from harness import each_task, eventually, gone, python, run, started, workers_inherit
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
@@ -113,6 +113,23 @@ scoring.scored(abs, [1])
 list(scoring.task(scoring.scorer(load), [[1]]))
 """
     assert gone(int(python(code, machine).stdout))
+
+
+@pytest.mark.parametrize("hard", [2, 3])
+def test_under_hard_limits_a_models_processes_end_or_it_is_refused(hard):
+    code = f"""
+import subprocess, sys; sys.path.append({str(Path(scoring.__file__).parent)!r})
+import scoring
+quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+print(*scoring.scored(lambda _: [subprocess.Popen(["sleep", "300"], **quiet).pid], [1]))
+"""
+    limits = [f"--{name}={1 << 40}" for name in ("locks", "rss", "rttime")[:hard]]
+    without_privilege = ["setpriv", "--bounding-set", "-sys_resource"] * (os.geteuid() == 0)
+    done = run(["prlimit", *limits, *without_privilege, sys.executable, "-c", code], check=False)
+    if hard == 3:
+        assert "SettingError" in done.stderr and "ulimit" in done.stderr and not done.stdout
+    else:
+        assert gone(int(done.stdout))
 
 
 def test_a_server_that_a_task_left_running_lives_and_is_named(spark):

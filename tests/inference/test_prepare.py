@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import threading
 import time
 from collections import UserDict
 
@@ -134,6 +135,25 @@ def test_rows_are_prepared_while_the_model_loads_as_far_as_files_and_bytes_allow
     assert list(results) == list(range(fitting + 10))
     assert fitting <= read[0] <= fitting + 3
     assert read[fitting - 5] == read[0], "it reads no more until the backlog has gone"
+
+
+def test_pieces_that_wait_for_a_preparer_are_dropped_when_the_task_ends(tmp_path):
+    def prepare(ids):
+        (tmp_path / f"began {ids[0]}").touch()
+        while not (tmp_path / "ended").exists():
+            time.sleep(0.01)
+        return ids
+
+    def load(_):
+        eventually(lambda: os.listdir(tmp_path))
+        raise KeyError
+
+    before = set(threading.enumerate())
+    with pytest.raises(KeyError):
+        list(scoring.task(scoring.scorer(load, 4, prepare=prepare, preparers=1), [range(40)]))
+    (tmp_path / "ended").touch()
+    assert eventually(lambda: set(threading.enumerate()) <= before)
+    assert len(list(tmp_path.glob("began*"))) == 1
 
 
 def test_a_bad_row_that_was_prepared_early_fails_only_in_its_turn():

@@ -80,6 +80,10 @@ def udf(model, returns, **options):
         ([NOON, NOON.replace(tzinfo=UTC), pd.Timestamp(NOON, tz="UTC")], MOMENT, [NOON.replace(hour=n, tzinfo=UTC) for n in (16, 12, 12)]),
         (np.array(["2024-07-01", "NaT"], "M8[D]"), pa.date32(), [NOON.date(), None]),
         (np.array([1, 2], "m8[h]"), pa.duration("us"), [datetime.timedelta(hours=n) for n in (1, 2)]),
+        (np.array([1, 2], "m8[10ms]"), pa.duration("us"), [datetime.timedelta(seconds=n) for n in (0.01, 0.02)]),
+        ([NOON.replace(2040), None, NOON.replace(9999, 12, 31)], MOMENT, [NOON.replace(2040, 7, 1, 16, tzinfo=UTC), None, NOON.replace(9999, 12, 31, 17, tzinfo=UTC)]),
+        (np.array(["a\0b", "c"]), pa.string(), ["a\0b", "c"]),
+        (np.ma.array([b"a\0b", b"c"], mask=[0, 1]), pa.binary(), [b"a\0b", None]),
         ([{"k": np.array(1.0)}, [("k", None)], {}], COUNTS, [[("k", 1)], [("k", None)], []]),
         ([Plain(3, "a"), Checked(**ADA), None], PERSON, [ADA, ADA, None]),
         ([[Plain(3, "a")], iter([ADA])], pa.list_(PERSON), [[ADA], [ADA]]),
@@ -97,6 +101,7 @@ def test_a_result_arrives_exactly(result, kind, expected):
     [
         ({"k": 1}, {"k": 1.75}, COUNTS),
         ({"k": 1}, {None: 1}, COUNTS),
+        ({"k": 1}, [("k", 1), ("k", 2)], COUNTS),
         (1.0, 1e300, pa.float32()),
         (1.0, BIG, pa.float64()),
         (1, 2**63, pa.int64()),
@@ -113,6 +118,7 @@ def test_a_result_arrives_exactly(result, kind, expected):
         (NOON, 12, pa.timestamp("us")),
         (NOON.date(), NOON, pa.date32()),
         (None, datetime.datetime(2024, 3, 10, 2, 30), MOMENT),  # which that zone skips
+        (None, datetime.datetime(2040, 3, 11, 2, 30), MOMENT),
     ],
 )
 def test_a_result_that_does_not_fit_is_its_own_rows_error(good, bad, kind):
