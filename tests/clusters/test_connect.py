@@ -23,6 +23,8 @@ builder = builder.config("spark.connect.grpc.binding.address", "127.0.0.1")
 spark = sgb.configure(builder).getOrCreate()
 seen = {"session": type(spark).__module__, "mask": os.environ.get("CUDA_VISIBLE_DEVICES")}
 arrivals = tempfile.mkdtemp()
+if other := hasattr(type(spark), "newSession") and spark.newSession():
+    other.range(1).collect()  # before there are rules to inherit
 
 @F.udf("array<string>")
 def gpu_while_both_run(id):
@@ -64,6 +66,13 @@ try:
     seen["too many"] = sgb.run(lambda ctx: None, workers=3, wait_for_slots=2)
 except sgb.GpuBindError as error:
     seen["too many"] = f"{type(error).__name__}: {error}"
+if other:
+    made_for_the_first = draw("id")
+    try:
+        seen["other session"] = other.range(3).select(made_for_the_first).collect()
+    except Exception as error:
+        seen["other session"] = str(error)
+    seen["own column"] = draw.with_column(other.range(3), "y", "id").collect()
 print("\\n" + json.dumps(seen))
 """
 
@@ -99,6 +108,13 @@ def test_a_function_scores_each_row(seen):
 
 def test_a_scorer_that_samples_gives_each_row_one_answer(seen):
     assert seen["drawn"] == [[n] for n in range(200)]
+
+
+def test_a_column_is_refused_in_a_session_without_the_rules(seen):
+    if "other session" not in seen:
+        pytest.skip("This client cannot open a second session")
+    assert "made for another Spark session" in seen["other session"]
+    assert [row[0] for row in seen["own column"]] == [0, 1, 2]
 
 
 def test_a_fitted_saved_and_loaded_model_scores_each_row(seen):

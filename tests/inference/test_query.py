@@ -96,6 +96,21 @@ def test_a_later_call_on_the_same_values_gets_the_filters_answer(table, sampler,
     assert rows and all(y == answers[x] > 0.5 for x, y in rows)
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "nullif(id, -1)",
+        "if(id in (select -id from range(1, 3)), -1, id)",
+        "transform(array(id), n -> n + round(k / 9, 0))[0]",
+    ],
+)
+def test_formulas_of_any_shape_are_compared(spark, sampler, formula):
+    value = f"bigint({formula})"
+    high = f"select *, {value} x from t where f({value}) > 0.5 and f({value} + 999) >= 0"
+    rows, answers = spark.sql(f"select id, f(x) from ({high})").collect(), sampler.answers()
+    assert dict(rows) == {n: y for n, y in answers.items() if n < ROWS and y > 0.5}
+
+
 def test_a_formula_that_an_outer_join_made_null_is_another_value(spark, table):
     text = sgb.predict_udf(lambda _: lambda x: list(map(str, x)), "string", "numpy", device="cpu")
     formula = "coalesce(text, 'none')"
@@ -110,7 +125,7 @@ def test_a_sql_function_scores_once_and_a_recursion_is_refused(spark, sampler):
     rows = spark.sql("select id, wrapped(id) from t where wrapped(id) > 0.5").collect()
     assert dict(rows) == {n: y for n, y in sampler.answers().items() if y > 0.5}
     recursion = "with recursive r(n) as (select 1 union all select n + 1 from r where {}) {}"
-    with pytest.raises(Exception, match="recursive WITH. Write them out first"):
+    with pytest.raises(Exception, match="part of a recursive WITH"):
         spark.sql(recursion.format("n < 4 and f(n) >= 0", "select * from r")).collect()
     rows = spark.sql(recursion.format("n < 4", "select n, f(n) from r")).collect()
     assert dict(rows) == sampler.answers() and len(rows) == 4
@@ -241,7 +256,8 @@ def test_planning_does_not_copy_what_is_below_the_scorer(table, sampler):
         frame = frame.withColumn(
             "x", F.when(F.col("x") > 999 + n, F.col("x") * 0.9).otherwise(F.col("x"))
         )
-    rows = frame.select("id", sampler.score(F.col("x").cast("long"))).collect()
+    score = sampler.score(F.col("x").cast("long"))
+    rows = frame.where(score >= 0).select("id", score).collect()
     assert dict(rows) == sampler.answers()
 
 

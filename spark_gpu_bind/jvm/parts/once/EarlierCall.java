@@ -44,19 +44,21 @@ final class EarlierCall {
   }
 
   /** A column that is the same for equal formulas. Names keep this linear, where copies would not. */
-  private Expression nameOf(Expression value, LogicalPlan input) {
+  private Expression nameOf(Expression value, final LogicalPlan input) {
     if (value instanceof Attribute) return origin((Attribute) value, input);
-    List parts = Plans.list(value.children());
-    for (int n = 0; n < parts.size(); n++) parts.set(n, nameOf((Expression) parts.get(n), input));
-    boolean isSame = value instanceof Cast && ((Cast) value).child().dataType().equals(value.dataType());
-    if (isSame || value instanceof Alias) return (Expression) parts.get(0);
+    boolean isIdleCast = value instanceof Cast && ((Cast) value).child().dataType().equals(value.dataType());
+    if (isIdleCast || value instanceof Alias) return nameOf((Expression) value.children().head(), input);
     Expression name = Plans.newColumn(value, "");
     if (!value.deterministic()) return name;
-    Object known = byFormula.putIfAbsent(((Expression) value.withNewChildren(Plans.seq(parts))).canonicalized(), name);
+    final EarlierCall search = this;
+    Expression formula = (Expression) value.transformUp(new Rewrite() {
+      Object of(Object part) { return part instanceof Attribute ? search.origin((Attribute) part, input) : part; }
+    });
+    Object known = byFormula.putIfAbsent(formula.canonicalized(), name);
     return known == null ? name : (Expression) known;
   }
 
-  private Expression origin(Attribute column, LogicalPlan plan) {
+  Expression origin(Attribute column, LogicalPlan plan) {
     List children = Plans.list(plan.children());
     for (int n = 0; n < children.size(); n++) {
       LogicalPlan child = (LogicalPlan) children.get(n);
