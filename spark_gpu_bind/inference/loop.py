@@ -121,7 +121,9 @@ class Loop:
             # Each part is made ready again, since a model may change its input.
             rows, again = _only(batch.table, batch.good), self._answer_afresh
             if outcome is None:
-                outcome = Answer.joined(list(map(again, _cut(rows, self._runner.most_rows))))
+                outcome = Answer.joined(
+                    [again(part) for part in _cut(rows, self._runner.most_rows)]
+                )
             else:
                 halves = self._search(rows, outcome, again)
                 outcome = Answer.joined(halves) if halves else Answer(nothing, {0: outcome.message})
@@ -143,8 +145,8 @@ class Loop:
         if fault.out_of_memory and half < self._runner.most_rows:
             self._runner.most_rows = half
             log.warning("Out of GPU memory. Batches now have %d rows.", half)
-        try:
-            outcomes = list(map(attempt, _cut(table, half))) if table.num_rows > 1 else []
+        try:  # not by `map`, which would take a model's StopIteration for its own end
+            outcomes = [attempt(part) for part in _cut(table, half)] if table.num_rows > 1 else []
         except Exception as error:  # the search's own frames would bury the user's
             while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
                 error.__traceback__ = error.__traceback__.tb_next

@@ -200,7 +200,7 @@ class PredictUdf:
         spark.udf.register(name, self._udf(spark, None))
 
     def asNondeterministic(self) -> Callable[..., Column]:
-        """Return one of Spark's own UDFs, whose calls Spark may not move, merge or repeat."""
+        """Return one of Spark's own UDFs, each of whose calls takes a sample of its own."""
         udf: Any = self._udf(active_session(), None)
         return udf.asNondeterministic()  # type: ignore[no-any-return]
 

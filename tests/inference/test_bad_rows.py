@@ -73,6 +73,12 @@ def test_a_bad_rows_traceback_does_not_grow_with_the_search():
     assert frames(1000) == frames(1) and "<lambda>" in frames(1)
 
 
+def test_a_model_that_raises_stop_iteration_has_its_row_named():
+    with pytest.raises(RuntimeError) as caught:
+        scored(lambda texts: [next(iter(text)) for text in texts], ["a", "b", "c", "", "e"])
+    assert "for the row text = ''" in caught.value.__cause__.__notes__[0]
+
+
 def test_no_row_is_blamed_for_what_only_a_batch_raises():
     with pytest.raises(ZeroDivisionError) as caught:
         scored(lambda numbers: numbers * (1 // (len(numbers) - 4)), [1, 2, 3, 4])

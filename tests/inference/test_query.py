@@ -167,6 +167,19 @@ def test_sql_scores_the_rows_that_reach_it_once(spark, sampler, query, scored):
     assert all(row.y == answers[row.id] for row in rows if "y" in row)
 
 
+def test_each_nondeterministic_call_is_one_sample_wherever_it_is_read(spark, table, sampler):
+    spark.udf.register("fresh", fresh := sampler.score.asNondeterministic())
+    scored = table.select("id", fresh("id").alias("y"))
+    named = "with s as (select id, fresh(id) y from t) select * from s where y > 0.5 union all "
+    for query in (
+        scored.where("y > 0.5").union(scored.where("y <= 0.5")),
+        spark.sql(f"{named} select * from s where y <= 0.5"),
+    ):
+        assert sorted(query.collect()) == sorted(sampler.answers().items()) != []
+    rows = table.select(fresh("id"), fresh("id"), sampler.score("id")).collect()
+    assert sum(len(set(row)) == 3 for row in rows) > ROWS - 3
+
+
 def test_a_correlated_count_keeps_its_value_for_no_rows(spark, table):
     sgb.predict_udf(lambda _: lambda n: n + 7, "long", "numpy", device="cpu").register(spark, "g")
     query = "select id, (select g(count(*)) from t where k = a.id) from range(3, 5) a order by id"

@@ -50,6 +50,10 @@ final class Mark {
     byte[] command = (byte[]) ((scala.collection.Iterable) (Object) old.command()).toArray(ClassTag$.MODULE$.Byte());
     command = java.util.Arrays.copyOf(command, command.length); // Scala 2.12 gives its own array
     command[at] = (byte) route;
+    if (this.route == UNPLANNED && !call.udfDeterministic()) { // a sample of its own, which its copies share
+      byte[] own = (call.resultId().id() + "-").getBytes();
+      System.arraycopy(own, 0, command, at + 3, own.length);
+    }
     Map variables = new HashMap(old.envVars());
     if (isGuest) variables.put("_SPARK_GPU_BIND_GUEST", "1");
     return new SimplePythonFunction(

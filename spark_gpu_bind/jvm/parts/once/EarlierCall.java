@@ -20,8 +20,7 @@ final class EarlierCall {
   /** The plan, with that node's `result` among its columns. Null if there is no such node. */
   LogicalPlan exposedIn(LogicalPlan plan) {
     Mark mark = Mark.of(plan);
-    if (mark != null && mark.key.equals(wanted.key) && mark.call.udfDeterministic()
-        && arguments(mark, Plans.child(plan)).equals(arguments(wanted, rows))) {
+    if (mark != null && mark.key.equals(wanted.key) && arguments(mark, Plans.child(plan)).equals(arguments(wanted, rows))) {
       result = (Attribute) ((ArrowEvalPython) plan).resultAttrs().head();
       return plan;
     }

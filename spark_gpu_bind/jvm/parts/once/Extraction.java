@@ -24,8 +24,9 @@ final class Extraction extends Rewrite {
       Object of(Object call) {
         Mark mark = Mark.of(call);
         if (mark == null) return call;
-        if (!functions.containsKey(mark.call.func())) functions.put(mark.call.func(), mark.taking(Mark.ARROW));
-        return Plans.with(mark.call, mark.call.func(), functions.get(mark.call.func()));
+        Object owner = mark.call.udfDeterministic() ? (Object) mark.call.func() : call;
+        if (!functions.containsKey(owner)) functions.put(owner, mark.taking(Mark.ARROW));
+        return Plans.with(mark.call, mark.call.func(), functions.get(owner));
       }
     };
     plan = new Rewrite() {
@@ -70,7 +71,7 @@ final class Extraction extends Rewrite {
   /** Equal for one scorer on the same values, however the call was written. Null for anything else. */
   static List identity(Object call) {
     Mark mark = Mark.of(call);
-    if (mark == null || !mark.call.udfDeterministic()) return null;
+    if (mark == null) return null;
     List parts = Plans.list(((Expression) mark.call.canonicalized()).children());
     parts.add(mark.key);
     return parts;
@@ -109,7 +110,7 @@ final class Extraction extends Rewrite {
       PythonUDF inner = firstCall(Plans.list(part.children()), node, inLambda || part instanceof LambdaFunction);
       if (inner != null) return inner;
       Mark mark = Mark.of(part);
-      if (mark == null || mark.route == Mark.UNPLANNED || !mark.call.udfDeterministic()) continue;
+      if (mark == null || mark.route == Mark.UNPLANNED) continue;
       if (SubExprUtils$.MODULE$.containsOuter(part)) continue;
       if (inLambda && part.containsPattern(TreePattern.LAMBDA_VARIABLE())) continue;
       if (sideWith(part, node) >= 0 || node instanceof Join && ((Join) node).joinType() instanceof InnerLike) return mark.call;

@@ -103,7 +103,7 @@ final class Sharing {
     Set seen = new HashSet(), repeated = new HashSet();
     for (Object node : Rewrite.nodes(plan)) {
       Mark mark = Mark.of(node);
-      if (mark != null && mark.call.udfDeterministic() && !seen.add(mark.call.resultId())) repeated.add(mark.call.resultId());
+      if (mark != null && !seen.add(mark.call.resultId())) repeated.add(mark.call.resultId());
     }
     return repeated;
   }
