@@ -237,6 +237,23 @@ def test_a_query_that_cannot_share_its_scored_rows_is_refused(spark, table, samp
         scored.union(scored).collect()
 
 
+@pytest.mark.parametrize("source", ["from scored", "with s as (select id, f(id) y from t) from s"])
+def test_two_inserts_get_one_sample_or_neither_runs(spark, table, sampler, source):
+    table.withColumn("y", sampler.score("id")).createOrReplaceTempView("scored")
+    for name in "ab":
+        spark.sql(f"drop table if exists {name}")
+        spark.sql(f"create table {name} (id long, y double) using parquet")
+    both = "insert into a select id, y where y > 0.5 insert into b select id, y where y <= 0.5"
+    if spark_version() < (4, 0):
+        with pytest.raises(Exception, match="runs each INSERT as a query of its own"):
+            spark.sql(f"{source} {both}")
+        spark.sql("from t insert into a select 0, 0 where false insert into b select id, f(id)")
+    else:
+        spark.sql(f"{source} {both}")
+    written = spark.table("a").union(spark.table("b")).collect()
+    assert sorted(written) == sorted(sampler.answers().items()) and len(written) == ROWS
+
+
 def test_unequal_copies_of_a_correlated_scorer_are_refused(spark, sampler):
     scored = "select id, y from range(4) a(j), lateral (select id, f(id) y from t where j = k)"
     query = f"with s as ({scored}) select * from s where id < 9 union all select * from s"

@@ -145,3 +145,13 @@ def test_the_condition_of_a_copy_on_write_is_scored_once(
     met = {n for n in scored if answers[n] > 0.5 or answers.get(n + 99, 1) <= 0.5}
     wanted = [(n, becomes if n in met else -1) for n in range(40) if becomes or n not in met]
     assert sorted(spark.table("lake.conditions").select("id", "y").collect()) == wanted
+
+
+def test_a_copy_on_write_update_that_scans_twice_is_refused(spark, tmp_path):
+    (sampler := Sampler(tmp_path)).score.register(spark, "f")
+    spark.range(40).selectExpr("id", "-1 y").writeTo("lake.refused").create()
+    with pytest.raises(Exception, match="the table that it changes"):
+        spark.sql(
+            "update lake.refused set y = 1 where f(id) > 0.5 and id in (select * from range(9))"
+        )
+    assert sampler.answers() == {}
