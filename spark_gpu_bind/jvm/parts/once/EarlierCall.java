@@ -10,6 +10,7 @@ final class EarlierCall {
   private final Mark wanted;
   private final LogicalPlan rows;
   private final Map byAlias = new IdentityHashMap(), byFormula = new HashMap(); // each value's one name
+  private List wantedArguments; // named when the same scorer is first met
   Attribute result;
 
   EarlierCall(PythonUDF call, LogicalPlan rows) {
@@ -20,7 +21,7 @@ final class EarlierCall {
   /** The plan, with that node's `result` among its columns. Null if there is no such node. */
   LogicalPlan exposedIn(LogicalPlan plan) {
     Mark mark = Mark.of(plan);
-    if (mark != null && mark.key.equals(wanted.key) && arguments(mark, Plans.child(plan)).equals(arguments(wanted, rows))) {
+    if (mark != null && mark.key.equals(wanted.key) && hasWantedArguments(mark, Plans.child(plan))) {
       result = (Attribute) ((ArrowEvalPython) plan).resultAttrs().head();
       return plan;
     }
@@ -34,6 +35,11 @@ final class EarlierCall {
       return new Project(Plans.seq(columns), child);
     }
     return null;
+  }
+
+  private boolean hasWantedArguments(Mark mark, LogicalPlan input) {
+    if (wantedArguments == null) wantedArguments = arguments(wanted, rows);
+    return arguments(mark, input).equals(wantedArguments);
   }
 
   private List arguments(Mark mark, LogicalPlan input) {

@@ -81,12 +81,15 @@ final class Sharing {
 
   /** Equal nodes over equal rows get one id, which their copies keep however Spark changes them. */
   private static LogicalPlan withEqualIds(LogicalPlan plan) {
-    final List earlier = new ArrayList();
+    final List earlier = new ArrayList(), inputs = new ArrayList();
     return new Rewrite() {
       Object of(Object node) {
         Mark mark = Mark.of(node);
         if (mark == null) return node;
-        for (Object each : earlier) {
+        LogicalPlan input = Sharing.COMPARABLE.up(Plans.child((LogicalPlan) node));
+        for (int n = 0; n < earlier.size(); n++) {
+          if (!input.sameResult((LogicalPlan) inputs.get(n))) continue; // cheap, since each keeps its canonical form
+          Object each = earlier.get(n);
           Mark first = Mark.of(each);
           if (!first.key.equals(mark.key)) continue;
           Object call = Plans.with(first.call, first.call.children(), mark.call.children());
@@ -94,6 +97,7 @@ final class Sharing {
           if (Sharing.COMPARABLE.up(alike).sameResult(Sharing.COMPARABLE.up((LogicalPlan) each))) return alike;
         }
         earlier.add(node);
+        inputs.add(input);
         return node;
       }
     }.up(plan);
