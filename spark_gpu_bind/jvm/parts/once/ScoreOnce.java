@@ -75,7 +75,7 @@ public final class ScoreOnce implements Catalog.Rules {
       if (!((LogicalPlan) given).containsPattern(TreePattern.PYTHON_UDF())) return stock.execute(given);
       LogicalPlan plan = Extraction.marked((LogicalPlan) given);
       if (plan == null) return stock.execute(given);
-      TableChanges.refuseSharedSource((LogicalPlan) given, session);
+      SeveralInserts.refuseSharedSource((LogicalPlan) given, session);
       plan = TableChanges.withOneTest(plan);
       // Both put a call where its rows come from, so they go first.
       plan = ((InlineCTE) Rewrite.construct(InlineCTE.class, new Object[0])).apply(plan);

@@ -1,13 +1,12 @@
 package spark_gpu_bind;
 
+import java.lang.reflect.Method;
 import java.util.List;
-import org.apache.spark.sql.SparkSession;
 import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.plans.logical.*;
-import org.apache.spark.sql.catalyst.trees.Origin;
 import org.apache.spark.sql.catalyst.trees.TreeNode;
 
-/** Statements that read their rows twice. DELETE, UPDATE and MERGE do, to find the files and then the rows. */
+/** DELETE, UPDATE and MERGE test their condition twice: to find the files, and then the rows. */
 final class TableChanges {
   private static final String DELTAS_COMMANDS = "(Delete|Update|MergeInto)Command.*";
 
@@ -27,37 +26,6 @@ final class TableChanges {
         return ((Expression) part).withNewChildren(Plans.seq(unknown));
       }
     });
-  }
-
-  /** Spark 3.5 plans each INSERT of `FROM ... INSERT ... INSERT` alone, so only the text tells of the others. */
-  static void refuseSharedSource(LogicalPlan plan, SparkSession session) {
-    final Origin insert = plan.origin();
-    if (Plans.SPARK_4 || !(plan instanceof Command) || insert.sqlText().isEmpty()) return;
-    if (!hasSeveralInserts((String) insert.sqlText().get(), session)) return;
-    Rewrite refusing = new Rewrite() {
-      Object of(Object part) {
-        if (Mark.of(part) == null) return part;
-        Origin call = ((TreeNode) part).origin();
-        boolean isOwn = call.sqlText().equals(insert.sqlText()) && TableChanges.start(call) >= TableChanges.start(insert);
-        if (!isOwn) throw Sharing.refusal("Spark 3.5 runs each INSERT as a query of its own");
-        return part;
-      }
-    };
-    for (Object node : Rewrite.nodes(plan)) ((LogicalPlan) node).transformExpressionsUp(refusing);
-  }
-
-  private static boolean hasSeveralInserts(String text, SparkSession session) {
-    try {
-      LogicalPlan statement = session.sessionState().sqlParser().parsePlan(text);
-      if (statement instanceof UnresolvedWith) statement = Plans.child(statement);
-      return statement instanceof Union && Plans.child(statement).nodeName().startsWith("InsertInto");
-    } catch (org.apache.spark.sql.catalyst.parser.ParseException notAStatement) {
-      return false;
-    }
-  }
-
-  static int start(Origin text) {
-    return text.startIndex().isEmpty() ? -1 : ((Integer) text.startIndex().get()).intValue();
   }
 
   /** Delta runs a query for each test. If their samples differ, it drops some rows and repeats others. */
@@ -88,10 +56,7 @@ final class TableChanges {
 
   /** Null if it has none. */
   private static Object property(Object owner, String name) {
-    try {
-      return owner.getClass().getMethod(name, new Class[0]).invoke(owner, new Object[0]);
-    } catch (ReflectiveOperationException absent) {
-      return null;
-    }
+    for (Method each : owner.getClass().getMethods()) if (each.getName().equals(name)) return Rewrite.ask(owner.getClass(), owner, name);
+    return null;
   }
 }
