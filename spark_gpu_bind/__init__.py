@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from spark_gpu_bind.gang.rank.context import RankContext
     from spark_gpu_bind.inference.predict import PredictUdf, predict_udf
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Assignment",
     "AuditReport",
