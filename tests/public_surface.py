@@ -1,9 +1,12 @@
-"""What the package promises to programs, as JSON. To record a release, with it on PYTHONPATH:
+"""The package's public names. Run as a program, it prints those that the manual documents.
+
+To record a release, with its source tree on PYTHONPATH:
 
 python tests/public_surface.py > tests/project/releases/VERSION.json
 """
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
 import importlib.util
@@ -19,10 +22,14 @@ import spark_gpu_bind
 
 PACKAGE = "spark_gpu_bind"
 FACADES = (PACKAGE, f"{PACKAGE}.testing", f"{PACKAGE}.xgboost")
-NAMED_IN_THE_MANUAL = (f"{PACKAGE}.cli.conf.render",)
+ROOT = Path(spark_gpu_bind.__file__).parent.parent
 HOOKS = (f"{PACKAGE}.daemon", f"{PACKAGE}.worker")
 # Programs are given these, and never call their constructors.
 ONLY_RETURNED = ("PredictUdf", "RankContext", "Tracker", "XGBModel")
+# The manual has these words for something else, such as a parameter, and not for an attribute.
+NAMESAKES = re.compile(
+    r"XGB\w+\.task|predict_udf\(\)\.(?!with_|register|__call__)|executors\.(executor|gpus|host|tasks)"
+)
 
 
 def is_ours(value):
@@ -140,6 +147,14 @@ def instance_of(kind):
     return kind.from_booster(xgboost.train({}, xgboost.DMatrix([[1]], [1]), 1), "x")
 
 
+def _keywords(instance):
+    """Each keyword with its default, but for those of a model that training has settled."""
+    for key, default in instance.extractParamMap().items():
+        with contextlib.suppress(spark_gpu_bind.GpuBindError):
+            instance.setParams(**{key.name: default})
+            yield key.name, repr(default)
+
+
 def describe():
     from spark_gpu_bind import settings
 
@@ -148,17 +163,12 @@ def describe():
     for path, value in names.items():
         _describe(path, value, record, list(names.values()))
         if hasattr(value, "setParams"):
-            defaults = instance_of(value).extractParamMap().items()
-            record["keywords"][path] = {key.name: repr(default) for key, default in defaults}
-    for path in NAMED_IN_THE_MANUAL:
-        module, _, name = path.rpartition(".")
-        record["signatures"][path] = parameters(getattr(importlib.import_module(module), name))
-    root = Path(spark_gpu_bind.__file__).parent.parent
-    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+            record["keywords"][path] = dict(_keywords(instance_of(value)))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     record["files"] = {
         "scripts": sorted(project["scripts"]),
         "extras": sorted(project["optional-dependencies"]),
-        "conf": sorted(path.name for path in (root / "conf").iterdir()),
+        "conf": sorted(path.name for path in (ROOT / "conf").iterdir()),
         "hooks": [name for name in HOOKS if importlib.util.find_spec(name)],
     }
     record["arguments"] = _command_line()
@@ -166,11 +176,54 @@ def describe():
     return record
 
 
+def manuals_code():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    text = "\n".join(page.read_text() for page in pages)
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+
+
+def only_documented(record):
+    """A function that the manual names keeps all its parameters, since `help()` lists them."""
+    code = manuals_code()
+    words = set(re.findall(r"\w+", code))
+    named = set(re.findall(r"[.`](\w+)", code)) | {"__call__", "xgboost"}
+    named |= {word for word in words if word[0].isupper()} | set(dir(spark_gpu_bind.errors))
+
+    def holds(path):
+        return set(re.findall(r"\w+", path)[1:]) <= named and not NAMESAKES.search(path)
+
+    def is_called(path):
+        """Whether it is a function, or a class that the manual constructs."""
+        return path not in record["attributes"] or f"{path.rpartition('.')[2]}(" in code
+
+    files = record["files"]
+    return record | {
+        "signatures": {
+            path: each
+            for path, each in record["signatures"].items()
+            if holds(path) and is_called(path)
+        },
+        "attributes": {
+            path: [name for name in names if holds(f"{path}.{name}")]
+            for path, names in record["attributes"].items()
+            if holds(path)
+        },
+        "bases": {path: names for path, names in record["bases"].items() if names and holds(path)},
+        "files": files | {"extras": [name for name in files["extras"] if name in words]},
+        "arguments": {
+            argument: facts
+            for argument, facts in record["arguments"].items()
+            if "#" in argument or re.search(rf"(?<![\w-]){argument.split()[-1]}\b", code)
+        },
+        "settings": {name: v for name, v in record["settings"].items() if name.upper() in words},
+    }
+
+
 if __name__ == "__main__":
     sections = (
         f" {json.dumps(name)}: {{\n"
         + ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in section.items())
         + "\n }"
-        for name, section in describe().items()
+        for name, section in only_documented(describe()).items()
     )
     print("{\n" + ",\n".join(sections) + "\n}")

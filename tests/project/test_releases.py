@@ -1,4 +1,4 @@
-"""A program that was written against a release keeps working. Additions are free."""
+"""A program that follows a release's manual keeps working. Everything else may change."""
 
 import ast
 import json
@@ -12,7 +12,7 @@ from spark_gpu_bind.xgboost import XGBClassifier
 
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 BY_NAME = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
-# What the releases accept, and their signatures do not show.
+# XGBoost's own names, which the manual promises and the signatures do not show.
 SYNONYMS = {
     "alpha": "reg_alpha",
     "eta": "learning_rate",
@@ -108,6 +108,9 @@ def test_estimators_and_models_take_the_same_keywords(release):
         assert instance.setParams(**values) is instance
         if not hasattr(kind, "from_booster"):
             assert {name: kind(**values).getOrDefault(name) for name in values} == values
+        for name in defaults:
+            accessor = name.title().replace("_", "")
+            assert hasattr(instance, f"get{accessor}") and hasattr(instance, f"set{accessor}")
     for synonym, name in SYNONYMS.items():
         assert XGBClassifier(**{synonym: 7}).getOrDefault(name) == 7
 
