@@ -18,7 +18,7 @@ from spark_gpu_bind.errors import ModelFileError
 from spark_gpu_bind.storage import states
 from spark_gpu_bind.storage.systems import explaining
 
-FORMAT = 1
+FORMAT = 2  # in 1, `rows` and `passes` have an older form, which their readers know
 KEPT = 2
 _NAME, _COMPLETE = re.compile(r"\d{9}-[0-9a-f]{12}"), "complete.json"
 
@@ -108,10 +108,10 @@ class GangCheckpoints(NamedTuple):
             record = json.loads(self.files.read(f"{self.path}/{name}/{_COMPLETE}") or b"")
         except ValueError:
             return None
-        if record["format"] != FORMAT:
+        if record["format"] > FORMAT:
             raise ModelFileError(
                 f"The checkpoint in {self.location} has format {record['format']}, and this "
-                f"spark-gpu-bind reads format {FORMAT}. Upgrade it."
+                f"spark-gpu-bind reads formats up to {FORMAT}. Upgrade it."
             )
         return GangCheckpoint(name, record["ranks"])
 

@@ -55,8 +55,8 @@ def test_damage_a_newer_format_and_an_absent_rank_are_refused(tmp_path):
     (newest / "rank-0").write_bytes(b"damaged")
     with pytest.raises(ModelFileError, match=f"Delete {newest} to go back"):
         sgb.load_checkpoint(tmp_path)
-    (newest / "complete.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ModelFileError, match="format 2"):
+    (newest / "complete.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(ModelFileError, match="format 99"):
         sgb.load_checkpoint(tmp_path)
     shutil.rmtree(newest)
     assert sgb.load_checkpoint(tmp_path) == "old"

@@ -41,7 +41,9 @@ class Program(Generic[T]):
         host_leader.tell_trainers(context.local_rank)
         context.on_success.callback(torch_group.stop, context.reporter)
         if self._folder:
-            context.checkpoints = RankCheckpoints(self._folder, context)
+            context.checkpoints = RankCheckpoints(
+                self._folder, context.peers, context.device, context.reporter, context.training
+            )
         earlier_threads = set(threading.enumerate())
         result: T | None = None
         try:
