@@ -89,7 +89,10 @@ class AuditError(GpuBindError):
 
 
 class RankError(GpuBindError):
-    """A rank of `run`, or of a fit, failed. The message holds its traceback, if it has one.
+    """A rank of `run`, or of a fit, failed.
+
+    Args:
+        message: What happened, with the rank's traceback if it has one.
 
     Attributes:
         rank: The rank that failed first, or None if that is unknown.

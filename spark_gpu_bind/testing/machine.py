@@ -154,7 +154,11 @@ class SimulatedMachine:
         (self.folder / "machine.draft").rename(self.folder / "machine")
 
     def fail(self, card: int, fault: Fault = "lost") -> None:
-        """Give the card with this index a fault, which running processes notice too.
+        """Give a card a fault, which running processes notice too.
+
+        Args:
+            card: Its index, as nvidia-smi numbers it.
+            fault: One of those that the constructor's `faults` describes.
 
         Raises:
             SettingError: There is no such card, or no such fault.
@@ -212,5 +216,9 @@ class SimulatedMachine:
         ]
 
     def opened_by(self, pid: int) -> set[str]:
-        """The UUIDs of the GPUs on which any process with this `pid` has ever had a context."""
+        """The UUIDs of the GPUs on which a process has ever had a context.
+
+        Args:
+            pid: The process's id. Earlier processes that had the same one count too.
+        """
         return {e.uuid for e in self.ledger() if e.uuid and (e.event, e.pid) == ("context", pid)}

@@ -51,7 +51,10 @@ class Inspection:
         return self.description.input_names()
 
     def feature_importances(self, kind: Importance = "gain") -> dict[str, float]:
-        """XGBoost's importance of that `kind` for each of `feature_names`; 0 if it is unused.
+        """XGBoost's importance for each of `feature_names`; 0 if it is unused.
+
+        Args:
+            kind: "gain", "cover", "weight", "total_gain" or "total_cover", as XGBoost defines them.
 
         Raises:
             SettingError: This model has no importance of that kind.

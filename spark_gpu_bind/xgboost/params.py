@@ -115,7 +115,7 @@ def _add_accessors(title: str, name: str) -> None:
         return self.setParams(**{name: value})
 
     getter.__doc__ = f"The value of `{name}`, or its default."
-    setter.__doc__ = f"Set `{name}` to `value`, and return this object."
+    setter.__doc__ = f"Set `{name}`, and return this object.\n\nArgs:\n    value: Its new value."
     methods: dict[str, Callable[..., object]] = {f"get{title}": getter, f"set{title}": setter}
     for called, method in methods.items():
         method.__name__ = method.__qualname__ = called

@@ -1,37 +1,77 @@
-"""The manual's code runs, and its tables list what the product has."""
+"""The manual's code gives the results that it shows, and its tables list what the product has."""
 
+import contextlib
 import dataclasses
+import doctest
+import io
 import re
-import sys
 
 import pytest
-from harness import ROOT, run
+from harness import ROOT, python
 
+import spark_gpu_bind as sgb
 from spark_gpu_bind.settings import Settings
+from spark_gpu_bind.testing import simulated_cluster
 from spark_gpu_bind.xgboost.params import BOOSTER_PARAMETERS, MODEL_PARAMETERS, TRAINING_PARAMETERS
 
 PAGES = [*sorted(ROOT.glob("*.md"), reverse=True), *sorted((ROOT / "docs").glob("*.md"))]
-ON_A_CLUSTER = """
-from spark_gpu_bind.testing import simulated_cluster
-with simulated_cluster(2) as cluster:
-    rows = cluster.spark.range(300).selectExpr("id % 50 age", "string(id % 3) country")
-    rows.selectExpr("*", "if(age > 30, 'yes', 'no') churn").write.parquet("customers")
-    exec({code!r}, {{"__name__": "__main__"}})
-"""
+# A block of code, and the block of text that comes before any other block or heading.
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:(?:(?!```|\n#).)*```text\n(.*?)```)?", re.DOTALL)
+PRINTS = re.compile(r"\b(print|show|explain)\(")
+XGBOOSTS_LOG = re.compile(r"(?m)^\[rank \d+\] \[[\d:]+\] .*\n")
+RUNS_A_JOB = re.compile(r"\.(run|run_script|fit|collect|count|toPandas)\(")
 
 
-def code_in(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+def examples_in(page):
+    return EXAMPLE.findall(page.read_text())
+
+
+def is_shown(printed, shown):
+    """As in a doctest, `...` stands for anything, and white space is free."""
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(shown, printed, flags)
+
+
+@pytest.fixture(scope="module")
+def customers(tmp_path_factory):
+    """The table that the manual's examples read, on a cluster in a folder of its own."""
+    with contextlib.chdir(tmp_path_factory.mktemp("manual")), simulated_cluster(2) as cluster:
+        rows = cluster.spark.range(300, numPartitions=1)
+        rows = rows.selectExpr("id % 50 age", "string(id % 3) country")
+        rows.selectExpr("*", "if(age > 30, 'yes', 'no') churn").write.parquet("customers")
+        yield cluster.spark.read.parquet("customers")
+
+
+def printed_by(code, names):
+    if "simulated_cluster(" in code:  # a process has only one cluster at a time
+        return python(code).stdout
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(code.replace('device="cuda"', 'device="cpu"'), names)  # the simulator cannot compute
+    return XGBOOSTS_LOG.sub("", output.getvalue())
 
 
 @pytest.mark.torch
-def test_the_manuals_code_runs(tmp_path):
-    own_cluster = ROOT / "docs/testing.md"
-    code = "\n".join(code_in(page) for page in PAGES if page != own_cluster)
-    on_cpu = code.replace('device="cuda"', 'device="cpu"')  # the simulator cannot compute
-    for program in (ON_A_CLUSTER.format(code=on_cpu), code_in(own_cluster)):
-        run(["env", "-C", tmp_path, sys.executable, "-c", program])
-    assert (tmp_path / "churn-model/model.ubj").exists() and (tmp_path / "audit.html").exists()
+@pytest.mark.parametrize("page", list(filter(examples_in, PAGES)), ids=lambda page: page.name)
+def test_examples_print_what_the_manual_shows(page, customers):
+    names = {"__name__": "__main__", "sgb": sgb, "spark": customers.sparkSession, "df": customers}
+    wrong = []
+    for code, shown in examples_in(page):
+        printed = printed_by(code, names)
+        if PRINTS.search(code) and not is_shown(printed, shown):
+            wrong.append(f"{code}\nThe manual shows:\n{shown}\nIt printed:\n{printed}")
+    if wrong:
+        pytest.fail("\n".join(wrong), pytrace=False)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_show_their_results(page):
+    unchecked = [
+        code
+        for code, shown in examples_in(page)
+        if (PRINTS.search(code) and not re.search(r"\w", shown))
+        or (RUNS_A_JOB.search(code) and not PRINTS.search(code) and "assert " not in code)
+    ]
+    assert unchecked == []
 
 
 def test_every_setting_and_parameter_is_documented():
