@@ -121,7 +121,14 @@ class XGBModel(Inspection, Parameters, Model, MLWritable, MLReadable["XGBModel"]
         return cls(*adopted).setParams(**from_booster.parameters_of(booster) | values)
 
     def setFeaturesCol(self, value: str) -> Self:
-        """Read the features from the column `value`. Raises SettingError if there are several."""
+        """Read the features from another column, and return this model.
+
+        Args:
+            value: That column's name.
+
+        Raises:
+            SettingError: The model reads several columns.
+        """
         first, *others = self.description.features
         if others or not isinstance(value, str):
             raise SettingError("setFeaturesCol renames a model's only column. Rename the table's.")
@@ -129,7 +136,11 @@ class XGBModel(Inspection, Parameters, Model, MLWritable, MLReadable["XGBModel"]
         return self._set(features=value)
 
     def setLabelCol(self, value: str) -> Self:
-        """Make `labelIndex` from the column `value`, and return this model."""
+        """Make `labelIndex` from another column, and return this model.
+
+        Args:
+            value: That column's name.
+        """
         self.description = replace(self.description, label=value)
         return self._set(label=value)
 
