@@ -6,13 +6,14 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from pyspark import InheritableThread
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import errors
 from spark_gpu_bind.spark.driver_internals import is_connect
+from spark_gpu_bind.spark.java import without_java_trace
 
 T = TypeVar("T")
 _CANCEL_SECONDS = 5.0
@@ -21,7 +22,6 @@ _CHAINED = re.compile(
     r"^(?:During handling of the above exception|The above exception was the direct cause).*:$",
     re.MULTILINE,
 )
-_JAVA_TRACE = re.compile(r"\n\s*(?:at [\w.$/]+\(|JVM stacktrace)")
 
 
 def active_session() -> SparkSession:
@@ -35,7 +35,7 @@ class BackgroundJob(Generic[T]):
     def __init__(
         self, spark: SparkSession, action: Callable[[], T], tags: Sequence[str] = ()
     ) -> None:
-        self._spark: Any = spark
+        self._spark = spark
         self._tag = f"spark-gpu-bind-{uuid.uuid4().hex}"
         self.result: T | None = None
         self.error: BaseException | None = None
@@ -59,6 +59,13 @@ class BackgroundJob(Generic[T]):
     def wait(self, seconds: float) -> bool:
         return self._done.wait(seconds)
 
+    def ends_within(self, seconds: float) -> bool:
+        """It is cancelled if it does not, or if the wait is interrupted."""
+        try:
+            return self.wait(seconds)
+        finally:
+            self.cancel()
+
     def cancel(self) -> None:
         deadline = time.monotonic() + _CANCEL_SECONDS
         # Repeated, because Spark may not have been given the job yet.
@@ -71,17 +78,12 @@ class BackgroundJob(Generic[T]):
             self.wait(0.25)
 
 
-def without_java_trace(error: BaseException) -> str:
-    return _JAVA_TRACE.split(str(error))[0].strip()
-
-
 def own_error_in(error: BaseException) -> errors.GpuBindError | None:
     """The error of this package that a task raised, taken out of Spark's wrapping."""
     # Only the last of a chain: the task's code may have caught ours and raised its own.
     text = _CHAINED.split(str(error))[-1]
     if found := _OUR_ERROR.search(text):
-        message = _JAVA_TRACE.split(text[found.end() :])[0].strip()
-        return rebuild_error(found[1], message)
+        return rebuild_error(found[1], without_java_trace(text[found.end() :]))
     return None
 
 

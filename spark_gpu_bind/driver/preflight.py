@@ -4,21 +4,20 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import settings
-from spark_gpu_bind.driver.configure import is_in_process
-from spark_gpu_bind.driver.jobs import BackgroundJob, own_error_in, without_java_trace
+from spark_gpu_bind.driver.configure import EXECUTOR_ENV, is_in_process
+from spark_gpu_bind.driver.jobs import BackgroundJob, own_error_in
 from spark_gpu_bind.errors import NoGpuError, PreflightError
 from spark_gpu_bind.jvm import scheduling
 from spark_gpu_bind.spark import driver_internals
+from spark_gpu_bind.spark.java import without_java_trace
 
 FIRST_EXECUTOR_SECONDS = 60.0
-_EXECUTOR_ENV = "spark.executorEnv."
 
 
 class CoreShare(NamedTuple):
@@ -52,27 +51,23 @@ class Cluster:
 
     def _executor_settings(self, keys: list[str]) -> settings.Settings:
         """As the hook will read them. Local executors also inherit this process's variables."""
-        prefix = (_EXECUTOR_ENV + settings.PREFIX).lower()
+        prefix = (EXECUTOR_ENV + settings.PREFIX).lower()
         ours = [key for key in keys if key.lower().startswith(prefix)]
-        given = {key.removeprefix(_EXECUTOR_ENV): self._get(key) for key in ours}
+        given = {key.removeprefix(EXECUTOR_ENV): self._get(key) for key in ours}
         local = not self.connect and self._get("spark.master").startswith("local")
         return settings.load({**os.environ, **given} if local else given)
 
-    def _refuse_local_amounts(self) -> None:
+    def require_task_gpus(self) -> None:
         key = f"spark.task.resource.{self.resource}.amount"
         if self.in_process and self.task_gpus:
             raise PreflightError(
                 f"{key} is set, but local[N] cannot schedule GPUs and would wait for ever. Remove "
                 "it, or build the session with spark_gpu_bind.configure, which leases GPUs."
             )
-
-    def require_task_gpus(self) -> None:
-        self._refuse_local_amounts()
         if not (self.in_process or self.task_gpus):
             raise NoGpuError(
-                f"device is 'cuda', but Spark gives tasks no GPU. Set spark.task.resource."
-                f"{self.resource}.amount, the executor's amount and a discovery script "
-                "(`spark-gpu-bind conf` prints them), or pass device='cpu'."
+                f"device is 'cuda', but Spark gives tasks no GPU. Set {key}, the executor's amount "
+                "and a discovery script (`spark-gpu-bind conf` prints them), or pass device='cpu'."
             )
 
     def core_share(self) -> CoreShare:
@@ -134,19 +129,12 @@ class Cluster:
 
     def _probe_slots(self, workers: int, profile: ResourceProfile | None, wait: float) -> None:
         """Spark Connect does not tell the number of slots, so try an empty gang."""
-
-        def nothing(batches: Iterator[Any]) -> Iterator[Any]:
-            yield from batches
-
-        options: dict[str, Any] = {"profile": profile} if profile else {}
         ranks = self.spark.range(0, workers, 1, workers)
-        gang = ranks.mapInArrow(nothing, "id long", True, **options)
+        options = {"profile": profile} if profile else {}  # Spark 3.5 has no such argument
+        gang = ranks.mapInArrow(lambda batches: batches, "id long", True, **options)
         job = BackgroundJob(self.spark, gang.collect)
-        try:
-            if not job.wait(3 * wait):  # this includes starting Python workers
-                raise _too_few_slots(workers, f"that many did not start within {3 * wait:g} s")
-        finally:
-            job.cancel()
+        if not job.ends_within(3 * wait):  # this includes starting Python workers
+            raise _too_few_slots(workers, f"that many did not start within {3 * wait:g} s")
         if job.error:
             cause = without_java_trace(job.error)
             raise own_error_in(job.error) or _too_few_slots(workers, f"Spark says: {cause}")

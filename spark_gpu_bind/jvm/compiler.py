@@ -13,7 +13,8 @@ from importlib import resources
 from pathlib import Path
 
 from spark_gpu_bind.errors import GpuBindError
-from spark_gpu_bind.spark.jars import installed_jars
+from spark_gpu_bind.spark.driver_jvm import installed_jars
+from spark_gpu_bind.spark.java import java_program
 
 Compile = Callable[[list[Path], Path], None]  # the sources, and a folder for their classes
 
@@ -45,8 +46,7 @@ def _scratch() -> Path:
 def in_new_jvm(sources: list[Path], classes: Path) -> None:
     """Compile against the jars of this process's Spark installation."""
     jars = os.pathsep.join(map(str, installed_jars()))
-    home = os.environ.get("JAVA_HOME")
-    java = [os.path.join(home, "bin", "java") if home else "java", "-XX:TieredStopAtLevel=1"]
+    java = [java_program(), "-XX:TieredStopAtLevel=1"]
     janino = ["-cp", jars, "org.codehaus.commons.compiler.samples.CompilerDemo"]
     options = ["-d", str(classes), "-classpath", jars, *map(str, sources)]
     done = subprocess.run([*java, *janino, *options], capture_output=True, text=True)

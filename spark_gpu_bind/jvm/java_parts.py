@@ -1,7 +1,6 @@
 """Load the Java in parts/ into a session. Each part compiles, links and fails by itself."""
 
 import enum
-import functools
 import gc
 import threading
 import warnings
@@ -13,8 +12,9 @@ from pyspark.sql import SparkSession
 
 from spark_gpu_bind import logs, settings
 from spark_gpu_bind.jvm import compiler, scheduling
-from spark_gpu_bind.spark import jars
+from spark_gpu_bind.spark import driver_jvm
 from spark_gpu_bind.spark.driver_internals import is_connect
+from spark_gpu_bind.spark.java import without_java_trace
 from spark_gpu_bind.spark.version import spark_version
 
 CATALOG = "spark_gpu_bind"
@@ -93,13 +93,12 @@ def _try_to_load(spark: SparkSession, part: Part) -> str:
     connect = is_connect(spark)
     try:
         if not _built:
-            in_driver = functools.partial(jars.compile_in_driver, spark)
-            _built.append(_build(compiler.in_new_jvm if connect else in_driver))
+            _built.append(_build(compiler.in_new_jvm if connect else driver_jvm.compile_in_driver))
         jar, left_out = _built[0]
         if part in left_out:
             return left_out[part]
         if (owner := spark if connect else spark.sparkContext) not in _have_jar:
-            spark.addArtifact(str(jar)) if connect else jars.add_jar(spark, jar)
+            spark.addArtifact(str(jar)) if connect else driver_jvm.add_jar(spark, jar)
             _have_jar.add(owner)
         if spark.conf.get(_SETTING, None) is None:
             spark.conf.set(_SETTING, "spark_gpu_bind.Catalog")
@@ -107,7 +106,7 @@ def _try_to_load(spark: SparkSession, part: Part) -> str:
         if part is Part.ONCE and not connect and _is_news(owner, "sessions"):
             # A scorer's column may be used in any session, and the JVM can reach only later ones.
             sessions = (s for s in gc.get_referrers(type(spark)) if isinstance(s, SparkSession))
-            jars.install_rules(spark, part.value, sessions)
+            driver_jvm.install_rules(spark, part.value, sessions)
     except Exception as error:  # a vendor's Spark, a locked server or a client without Java
         return _in_short(error)
     return ""
@@ -135,4 +134,4 @@ def _build(compile: compiler.Compile) -> tuple[Path, dict[Part, str]]:
 
 def _in_short(error: Exception) -> str:
     log.debug("Some Java cannot be loaded.", exc_info=error)
-    return " ".join(str(error).split("\n\tat ")[0].split("JVM stacktrace")[0].split())[:300]
+    return " ".join(without_java_trace(error).split())[:300]

@@ -2,15 +2,15 @@
 
 import weakref
 from importlib import resources
-from typing import Any
 
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.spark import driver_internals, driver_jvm
+from spark_gpu_bind.spark.java import JavaObject
 
 log = logs.logger(__name__)
-_listeners: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
+_listeners: weakref.WeakKeyDictionary[object, JavaObject | None] = weakref.WeakKeyDictionary()
 
 
 def leave_out_failed_gpus(spark: SparkSession) -> None:
@@ -29,4 +29,4 @@ def leave_out_failed_gpus(spark: SparkSession) -> None:
 def gpus_in_use(spark: SparkSession, resource: str) -> int | None:
     """How many GPUs Spark hands out, less those that have failed. None if that is unknown."""
     listener = _listeners.get(spark.sparkContext)
-    return None if listener is None or (count := listener.count(resource)) < 0 else int(count)
+    return None if listener is None or (count := int(listener.count(resource))) < 0 else count

@@ -3,20 +3,21 @@
 import functools
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import patches
+from spark_gpu_bind.spark.java import JavaObject
 
 
 def is_connect(spark: SparkSession) -> bool:
     return type(spark).__module__.startswith("pyspark.sql.connect")
 
 
-def builder_options(builder: SparkSession.Builder) -> dict[str, Any]:
+def builder_options(builder: SparkSession.Builder) -> dict[str, str]:
     """The builder's own dictionary: changes to it count."""
     return builder._options
 
@@ -41,11 +42,11 @@ def worker_variables(context: SparkContext) -> dict[str, str]:
     return context.environment
 
 
-def launch_settings(options: dict[str, Any]) -> dict[str, str]:
+def launch_settings(options: Mapping[str, object]) -> dict[str, str]:
     """Start the JVM as getOrCreate would; add what spark-submit and spark-defaults.conf set."""
-    conf = SparkConf().setAll([(key, str(value)) for key, value in options.items()])
-    SparkContext._ensure_initialized(conf=conf)
-    return dict(SparkConf().getAll()) | {key: str(value) for key, value in options.items()}
+    given = {key: str(value) for key, value in options.items()}
+    SparkContext._ensure_initialized(conf=SparkConf().setAll(list(given.items())))
+    return dict(SparkConf().getAll()) | given
 
 
 def jvm_is_running() -> bool:
@@ -54,7 +55,7 @@ def jvm_is_running() -> bool:
 
 def stop_jvm() -> None:
     """End the JVM that this process started, so that the next one gets a new environment."""
-    gateway: Any = SparkContext._gateway
+    gateway = SparkContext._gateway
     if gateway is None or gateway.proc is None:
         return
     gateway.shutdown()
@@ -82,8 +83,10 @@ def detach_from_jvm(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-def jvm(spark: SparkSession) -> Any:
-    return spark._jvm
+def jvm() -> JavaObject:
+    view: JavaObject | None = SparkContext._jvm
+    assert view is not None
+    return view
 
 
 def conf_keys(spark: SparkSession) -> list[str]:
@@ -98,26 +101,22 @@ def conf_keys(spark: SparkSession) -> list[str]:
 def driver_pids(spark: SparkSession) -> list[int]:
     if is_connect(spark):
         return [os.getpid()]
-    runtime = jvm(spark).java.lang.management.ManagementFactory.getRuntimeMXBean()
-    return [os.getpid(), int(runtime.getName().partition("@")[0])]  # Java 8 has no getPid
-
-
-def _scala_context(spark: SparkSession) -> Any:
-    return spark.sparkContext._jsc.sc()
+    runtime = jvm().java.lang.management.ManagementFactory.getRuntimeMXBean()
+    return [os.getpid(), int(str(runtime.getName()).partition("@")[0])]  # Java 8 has no getPid
 
 
 def task_slots(spark: SparkSession) -> int:
     """How many tasks of the default resource profile can run at once."""
-    context = _scala_context(spark)
-    return int(
-        context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
-    )
+    context = spark.sparkContext._jsc.sc()
+    profile = context.resourceProfileManager().defaultResourceProfile()
+    return int(context.maxNumConcurrentTasks(profile))
 
 
 def executor_count(spark: SparkSession) -> int:
-    context = _scala_context(spark)
+    context = spark.sparkContext._jsc.sc()
     return 1 if context.isLocal() else int(context.getExecutorIds().size())
 
 
-def hadoop_configuration(spark: SparkSession) -> Any:
-    return spark._jsparkSession.sessionState().newHadoopConf()
+def hadoop_configuration(spark: SparkSession) -> JavaObject:
+    session: JavaObject = spark._jsparkSession
+    return session.sessionState().newHadoopConf()

@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Iterator, MutableMapping
 
+from spark_gpu_bind.spark.java import without_java_trace
+
 
 class UnreachableError(Exception):
     """The JVM did not answer, or does not allow the change."""
@@ -34,4 +36,4 @@ def of_running_jvm() -> Iterator[MutableMapping[str, str] | None]:
             wrapped.setAccessible(True)
             yield wrapped.get(read_only)
     except (Py4JError, OSError, KeyError) as error:
-        raise UnreachableError(str(error).partition("\n\tat ")[0]) from None
+        raise UnreachableError(without_java_trace(error)) from None

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import pyarrow as pa
 
@@ -14,7 +13,7 @@ _WHOLE = "spark_gpu_bind_whole"
 _reading = threading.local()
 
 
-def from_spark(inputs: Iterator[Any]) -> Iterator[list[pa.Array]]:
+def from_spark(inputs: Iterator[object]) -> Iterator[list[pa.Array]]:
     """Each batch's columns. Read them on a thread that ends with the task."""
     _install()
     _reading.raw = isinstance(inputs, map)  # or else Spark has chained another UDF before this
@@ -22,7 +21,7 @@ def from_spark(inputs: Iterator[Any]) -> Iterator[list[pa.Array]]:
         yield list(map(_as_arrow, batch if isinstance(batch, tuple) else [batch]))
 
 
-def to_spark(array: pa.Array) -> Any:
+def to_spark(array: pa.Array) -> object:
     """The pandas object that Spark asks for. It sends the array itself."""
     import pandas as pd
 
@@ -36,7 +35,7 @@ def to_spark(array: pa.Array) -> Any:
     return carrier
 
 
-def _as_arrow(column: Any) -> pa.Array:
+def _as_arrow(column: object) -> pa.Array:
     column = getattr(column, _WHOLE, column)
     if hasattr(column, "columns"):
         column = pa.RecordBatch.from_pandas(column, preserve_index=False).to_struct_array()
@@ -51,13 +50,13 @@ def _as_arrow(column: Any) -> pa.Array:
 def _install() -> None:
     from pyspark.sql.pandas import serializers
 
-    stock: Any = vars(serializers)["ArrowStreamPandasUDFSerializer"]
+    stock = vars(serializers)["ArrowStreamPandasUDFSerializer"]
     read, write = stock.arrow_to_pandas, stock._create_batch
 
-    def arrow_to_pandas(self: Any, column: Any, *others: Any) -> Any:
+    def arrow_to_pandas(self: object, column: object, *others: object) -> object:
         return column if getattr(_reading, "raw", False) else read(self, column, *others)
 
-    def create_batch(self: Any, series: Any) -> Any:
+    def create_batch(self: object, series: object) -> object:
         whole = getattr(series[0], _WHOLE, None) if isinstance(series, tuple) else None
         return write(self, series) if whole is None else pa.record_batch([whole], ["_0"])
 

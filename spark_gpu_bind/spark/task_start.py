@@ -3,7 +3,6 @@
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 from pyspark import TaskContext
 from pyspark.resource import ResourceInformation
@@ -51,7 +50,7 @@ def _install() -> None:
         construct(information, name, addresses)
         _resources_read[name] = information
 
-    def start_then_add_path(path: str) -> Any:
+    def start_then_add_path(path: str) -> object:
         if _pending and (context := TaskContext.get()):
             # Spark 3.5 to 4.1 keep only the last resource type that they read.
             context._resources = _resources_read | (context.resources() or {})

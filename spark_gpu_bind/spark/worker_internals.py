@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import runpy
+import socket
 import sys
 import weakref
 from collections.abc import Callable
@@ -14,13 +15,14 @@ from typing import IO, Any
 import pyspark.accumulators
 import pyspark.daemon
 import pyspark.util
+from pyspark import Accumulator
 
 from spark_gpu_bind import patches
 from spark_gpu_bind.spark.version import spark_version
 
 # Runs one task, given the streams from and to the JVM.
-WorkerMain = Callable[[Any, Any], None]
-_accumulators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+WorkerMain = Callable[[IO[bytes], Any], None]
+_accumulators = weakref.WeakValueDictionary[int, Accumulator[object]]()
 
 
 def replace_main(replacement: WorkerMain) -> WorkerMain:
@@ -52,7 +54,7 @@ def run_without_daemon(module: str) -> None:
         main(stream, stream)
 
 
-def connect_to_jvm(endpoint: int | str, secret: str | None) -> tuple[IO[bytes], Any]:
+def connect_to_jvm(endpoint: int | str, secret: str | None) -> tuple[IO[bytes], socket.socket]:
     """A stream to a port or a Unix socket of the JVM, and its socket."""
     home = "pyspark.util" if spark_version() >= (4, 0) else "pyspark.java_gateway"
     stream, connection = importlib.import_module(home).local_connect_and_auth(endpoint, secret)
@@ -81,7 +83,7 @@ def adopt_broadcasts(paths: dict[int, str]) -> None:
         registry.setdefault(broadcast, module.Broadcast(path=path))._path = path
 
 
-def count_in_this_task(accumulator: Any) -> None:
+def count_in_this_task(accumulator: Accumulator[object]) -> None:
     """A warm model adds to an earlier task's copy of an accumulator, which Spark has forgotten."""
     kept = _accumulators.setdefault(accumulator.aid, accumulator)
     kept._value = accumulator._value

@@ -71,7 +71,7 @@ def _open(location: str, spark: SparkSession | None) -> tuple[FileSystem, str]:
         )
         return Arrow(system), path
 
-    jvm = driver_internals.jvm(spark)
+    jvm = driver_internals.jvm()
     root: Any = jvm.org.apache.hadoop.fs.Path(scheme or None, host or None, "/")
     system = root.getFileSystem(settings := driver_internals.hadoop_configuration(spark))
     if system.getUri().getScheme() != "file":

@@ -18,9 +18,9 @@ from spark_gpu_bind.binding.mask import enforcement
 from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
 from spark_gpu_bind.driver.configure import configure, is_in_process
 from spark_gpu_bind.driver.guard import guard_driver, is_guarded
-from spark_gpu_bind.driver.jobs import without_java_trace
 from spark_gpu_bind.errors import GpuBindError
 from spark_gpu_bind.spark import driver_internals
+from spark_gpu_bind.spark.java import without_java_trace
 from spark_gpu_bind.testing.machine import SimulatedMachine
 
 # Short-lived JVMs start faster without the optimising compiler.

@@ -14,7 +14,8 @@ from pyspark.sql import functions as F
 
 from spark_gpu_bind import processes
 from spark_gpu_bind.binding.assignment import assignment
-from spark_gpu_bind.driver.jobs import BackgroundJob, without_java_trace
+from spark_gpu_bind.driver.jobs import BackgroundJob
+from spark_gpu_bind.spark.java import without_java_trace
 from spark_gpu_bind.testing import faults
 from spark_gpu_bind.testing.cluster import SimulatedCluster, simulated_cluster
 from spark_gpu_bind.testing.machine import Fault, LedgerEntry

@@ -1,9 +1,10 @@
 """The doctor's checks of the driver, the GPUs, the mask, Java and Spark."""
 
-import os
 import re
 import subprocess
 from collections.abc import Iterator
+
+import pyspark
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.cli.doctor.findings import ERROR, OK, WARNING, Finding, Level
@@ -12,6 +13,7 @@ from spark_gpu_bind.devices.gpu import Inventory, mps_running, on_wsl
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import MASK, inherited_mask, masked_gpus
 from spark_gpu_bind.errors import AddressError, NoGpuError, SettingError
+from spark_gpu_bind.spark.java import java_program
 from spark_gpu_bind.spark.version import KNOWN_VERSIONS, spark_version
 
 INSTALL_JAVA = "Install Java 17: sudo apt-get install openjdk-17-jre-headless"
@@ -92,12 +94,11 @@ def _addresses(resolver: Resolver) -> Iterator[Finding]:
 
 def java() -> Finding:
     """Whether the Java that Spark would start runs, and is new enough."""
-    home = os.environ.get("JAVA_HOME")
-    program = os.path.join(home, "bin", "java") if home else "java"
+    program = java_program()
     try:
         said = subprocess.run([program, "-version"], capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):
-        remedy = "Correct or unset JAVA_HOME." if home else INSTALL_JAVA
+        remedy = INSTALL_JAVA if program == "java" else "Correct or unset JAVA_HOME."
         return Finding(ERROR, "Java", f"{program} does not run.", remedy)
     found = re.search(r'version "(?:1\.)?(\d+)', said.stderr)
     least = 17 if spark_version() >= (4, 0) else 8
@@ -107,8 +108,6 @@ def java() -> Finding:
 
 
 def _spark() -> Finding:
-    import pyspark
-
     message = f"PySpark {pyspark.__version__}"
     if spark_version() in KNOWN_VERSIONS:
         return Finding(OK, "Spark", message)

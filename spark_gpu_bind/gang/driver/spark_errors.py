@@ -1,7 +1,8 @@
 """Spark's account of a failed job, for a failure that no rank reported."""
 
-from spark_gpu_bind.driver.jobs import own_error_in, without_java_trace
+from spark_gpu_bind.driver.jobs import own_error_in
 from spark_gpu_bind.errors import GpuBindError, GpuFailedError, PreflightError, RankError
+from spark_gpu_bind.spark.java import without_java_trace
 
 # Spark gives these failures no class. Only its own opening words count: data may be quoted later.
 _ABORTED = "Job aborted due to stage failure: "
