@@ -3,12 +3,11 @@
 import contextlib
 import os
 import socket
-from dataclasses import asdict
 
 from pyspark import TaskContext
 
 from spark_gpu_bind import processes, settings
-from spark_gpu_bind.auditing.records import Identity, Role, SeenGpu, SeenHolder, Sighting
+from spark_gpu_bind.auditing.records import ExecutorReport, GpuReport, Holder, Role, Sighting
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.gpu import is_mps_server
 from spark_gpu_bind.devices.inventory import context_holders
@@ -34,104 +33,81 @@ def _assignments(folder: ExecutorFolder, records: list[timeline.TaskRecord]) -> 
     return given
 
 
-def _holder(pid: int, memory: int | None, jvm: int, given: dict[int, set[str]]) -> SeenHolder:
+def _holder(pid: int, memory: int | None, seen: Sighting, given: dict[int, set[str]]) -> Holder:
     lineage = [] if libcuda.is_loaded_in(pid) is False else list(processes.lineage(pid))
+    seen.lineages[pid] = lineage
     worker = next((ancestor for ancestor in lineage if ancestor in given), None)
     role: Role
     if is_mps_server(pid):
         role = "MPS server"
     elif not lineage:
         role = "unknown"
-    elif pid == jvm:
+    elif pid == seen.jvm:
         role = "executor JVM"
     elif worker == pid and processes.name(pid) == resident.NAME:
         role = "shared model"
     elif worker:
         role = "worker" if worker == pid else "worker's child"
     else:
-        role = "unbound worker" if jvm in lineage else "other"
-    assigned = sorted(given[worker]) if worker else None
-    return SeenHolder(pid=pid, memory=memory, role=role, assigned=assigned, lineage=lineage)
+        role = "unbound worker" if seen.jvm in lineage else "other"
+    return Holder(pid, role, memory, sorted(given[worker]) if worker else None, stray=None)
 
 
-def _holders(jvm: int, given: dict[int, set[str]]) -> dict[str, list[SeenHolder]]:
+def _holders(seen: Sighting, given: dict[int, set[str]]) -> dict[str, list[Holder]]:
     """By GPU UUID, where NVML can tell."""
     described = {
-        uuid: [_holder(pid, memory, jvm, given) for pid, memory in found]
+        uuid: [_holder(pid, memory, seen, given) for pid, memory in found]
         for uuid, found in context_holders().items()
         if found is not None
     }
-    if all(holder["role"] != "unknown" for found in described.values() for holder in found):
+    if all(holder.role != "unknown" for found in described.values() for holder in found):
         return described
     # A process that has just ended also looks like one in another pid namespace.
     again = context_holders().items()
     remaining = {uuid: dict(found) for uuid, found in again if found is not None}
     return {
-        uuid: [holder for holder in found if holder["pid"] in remaining[uuid]]
+        uuid: [holder for holder in found if holder.pid in remaining[uuid]]
         for uuid, found in described.items()
         if uuid in remaining
     }
 
 
-def identify() -> Identity:
-    """Which executor this is. It also notes this task's GPUs as the executor's."""
-    jvm = processes.enclosing_jvm()
-    identity = Identity(
-        executor=executor_id(jvm),
-        host=socket.gethostname(),
-        pid_space=processes.pid_space(),
-        jvm=jvm,
-        jvm_masked=JVM_MASK in os.environ,
-        hook=hook_is_active(),
-        error=None,
-    )
+def claim_task_gpus() -> str:
+    """Note this task's GPUs as the executor's. Returns why that cannot be done, or nothing."""
     options, context = settings.load(), TaskContext.get()
-    if context and hook_is_active():
+    if context and hook_is_active():  # which has noted them
         (executor_folder().path / f"audit-stage-{context.stageId()}").touch()
-    if not hook_is_active() and context and (addresses := addresses_of(context, options)):
+    elif context and (addresses := addresses_of(context, options)):
         try:
             executor_folder().resolve(addresses, options)
         except GpuBindError as error:
-            identity["error"] = str(error)
-    return identity
+            return str(error)
+    return ""
 
 
 def inspect() -> Sighting:
-    identity, folder = identify(), executor_folder()
-    records = timeline.read(folder)
-    seen: Sighting = {
-        **identity,
-        "gpus": [],
-        "lost_cards": [],
-        "tasks": list(map(asdict, records)),
-        "stages": [],
-    }
-    usage = sampler.usage(folder)
+    error, folder, jvm = claim_task_gpus(), executor_folder(), processes.enclosing_jvm()
+    tasks, usage = timeline.read(folder), sampler.usage(folder)
     own = {int(path.name.rpartition("-")[2]) for path in folder.path.glob("audit-stage-*")}
-    seen["stages"] = [asdict(used) for used in usage.stages if used.stage not in own]
+    stages = [used for used in usage.stages if used.stage not in own]
+    report = ExecutorReport(
+        executor_id(jvm), socket.gethostname(), hook_is_active(), [], tasks, stages
+    )
+    seen = Sighting(report, processes.pid_space(), jvm, JVM_MASK in os.environ, error)
     try:
-        holders = _holders(identity["jvm"], _assignments(folder, records))
-        owned = {*folder.claimed_uuids(), *(uuid for record in records for uuid in record.uuids)}
-        if identity["jvm_masked"]:
+        holders = _holders(seen, _assignments(folder, tasks))
+        owned = {*folder.claimed_uuids(), *(uuid for task in tasks for uuid in task.uuids)}
+        if seen.jvm_masked:
             owned |= {gpu.uuid for gpu in usable_gpus(folder.mask, folder.inventory)}
-        seen["lost_cards"] = list(map(str, folder.inventory.lost)) + [
-            f"{gpu} has failed: {failure.cause}."
-            for gpu in folder.inventory.gpus
-            if (failure := failed_gpus.failure_of(folder, gpu))
-        ]
-        seen["gpus"] = [
-            SeenGpu(
-                index=gpu.index,
-                uuid=gpu.uuid,
-                name=gpu.name,
-                owned=gpu.uuid in owned,
-                holders=holders.get(gpu.uuid),
-                memory=gpu.memory,
-                samples=usage.samples.get(gpu.uuid, []),
-            )
-            for gpu in folder.inventory.gpus
-            if not gpu.mig_enabled
-        ]
-    except GpuBindError as error:
-        seen["error"] = str(error)
+        seen.lost_cards += map(str, folder.inventory.lost)
+        for gpu in folder.inventory.gpus:
+            if failure := failed_gpus.failure_of(folder, gpu):
+                seen.lost_cards.append(f"{gpu} has failed: {failure.cause}.")
+            if not gpu.mig_enabled:
+                use = holders.get(gpu.uuid), gpu.memory, usage.samples.get(gpu.uuid, [])
+                report.gpus.append(
+                    GpuReport(gpu.index, gpu.uuid, gpu.name, gpu.uuid in owned, *use)
+                )
+    except GpuBindError as failed:
+        seen.error = str(failed)
     return seen

@@ -1,9 +1,9 @@
 """Who is on which GPU, across the cluster."""
 
-import json
+import pickle
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 from pyspark.sql import SparkSession
@@ -11,7 +11,7 @@ from pyspark.sql import SparkSession
 from spark_gpu_bind import processes, settings
 from spark_gpu_bind.auditing import collect
 from spark_gpu_bind.auditing.judge import build_report
-from spark_gpu_bind.auditing.records import Identity, Sighting
+from spark_gpu_bind.auditing.records import Sighting
 from spark_gpu_bind.auditing.report import AuditReport
 from spark_gpu_bind.driver.jobs import BackgroundJob, own_error_in
 from spark_gpu_bind.errors import AuditError
@@ -47,9 +47,9 @@ def audit(spark: SparkSession, *, check: bool = False, timeout: float = 120.0) -
     reports: dict[tuple[str, int], Sighting] = {}
     for attempt in range(1, _ROUNDS + 1):
         slots = _TASKS_OVER_CONNECT if connect else max(driver_internals.task_slots(spark), 1)
-        _ask(spark, _identify_slowly, slots * attempt, deadline)
-        for report in _ask(spark, collect.inspect, slots * attempt, deadline):
-            reports[report["pid_space"], report["jvm"]] = report
+        _ask(spark, _claim_slowly, slots * attempt, deadline)
+        for seen in _ask(spark, collect.inspect, slots * attempt, deadline):
+            reports[seen.pid_space, seen.jvm] = seen
         expected = len(reports) if connect else driver_internals.executor_count(spark)
         if len(reports) >= expected:
             break
@@ -60,28 +60,25 @@ def audit(spark: SparkSession, *, check: bool = False, timeout: float = 120.0) -
     return result
 
 
-def _identify_slowly() -> Identity:
+def _claim_slowly() -> None:
     time.sleep(_HOLD_SECONDS)
-    return collect.identify()
+    collect.claim_task_gpus()
 
 
 def _ask(
     spark: SparkSession, question: Callable[[], Answer], tasks: int, deadline: float
 ) -> list[Answer]:
-    def answer(batches: Iterator[Any]) -> Iterator[Any]:
+    def answer(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for _ in batches:
-            yield pa.record_batch([pa.array([json.dumps(question())])], ["report"])
+            yield pa.record_batch([pa.array([pickle.dumps(question())])], ["report"])
 
-    stage = spark.range(0, tasks, 1, tasks).mapInArrow(answer, "report string")
+    stage = spark.range(0, tasks, 1, tasks).mapInArrow(answer, "report binary")
     job = BackgroundJob(spark, stage.collect, [NO_EVICTION_TAG])
-    try:
-        if not job.wait(max(deadline - time.monotonic(), 0)):
-            raise AuditError(
-                "The audit's tasks did not finish in time: it needs free slots, like any job. "
-                "Run it between jobs, or raise `timeout`."
-            )
-    finally:
-        job.cancel()
+    if not job.ends_within(max(deadline - time.monotonic(), 0)):
+        raise AuditError(
+            "The audit's tasks did not finish in time: it needs free slots, like any job. "
+            "Run it between jobs, or raise `timeout`."
+        )
     if job.error:
         raise own_error_in(job.error) or job.error
-    return [json.loads(row.report) for row in job.result or ()]
+    return [pickle.loads(row.report) for row in job.result or ()]

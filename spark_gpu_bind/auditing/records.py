@@ -1,7 +1,7 @@
-"""What executors tell the driver, as JSON, and what the driver concludes from it."""
+"""What executors tell the driver, and what the report holds."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Literal
 
 from spark_gpu_bind.executor.sampling.records import Sample, StageUsage
 from spark_gpu_bind.executor.timeline import TaskRecord
@@ -17,43 +17,6 @@ Role = Literal[
     "other",
     "unknown",
 ]
-
-
-class SeenHolder(TypedDict):
-    pid: int
-    memory: int | None
-    role: Role  # never "driver", which only the driver can tell
-    assigned: list[str] | None
-    lineage: list[int]  # the process, then its ancestors
-
-
-class SeenGpu(TypedDict):
-    index: int
-    uuid: str
-    name: str
-    owned: bool
-    holders: list[SeenHolder] | None
-    memory: int
-    samples: list[Sample]  # as plain lists, once through JSON
-
-
-class Identity(TypedDict):
-    executor: str
-    host: str
-    pid_space: str
-    jvm: int
-    jvm_masked: bool
-    hook: bool
-    error: str | None
-
-
-class Sighting(Identity):
-    """All that one executor sees."""
-
-    gpus: list[SeenGpu]
-    lost_cards: list[str]  # a sentence for each
-    tasks: list[dict[str, Any]]  # the fields of each TaskRecord
-    stages: list[dict[str, Any]]  # the fields of each StageUsage
 
 
 @dataclass(frozen=True)
@@ -117,3 +80,16 @@ class ExecutorReport:
     gpus: list[GpuReport]
     tasks: list[TaskRecord]
     stages: list[StageUsage] = field(default_factory=list)
+
+
+@dataclass
+class Sighting:
+    """All that one executor sees. Only the driver can tell its own processes, and which stray."""
+
+    report: ExecutorReport
+    pid_space: str
+    jvm: int
+    jvm_masked: bool
+    error: str = ""
+    lost_cards: list[str] = field(default_factory=list)  # a sentence for each
+    lineages: dict[int, list[int]] = field(default_factory=dict)  # a holder, then its ancestors

@@ -1,33 +1,31 @@
 import pytest
 
 from spark_gpu_bind.auditing.judge import build_report
+from spark_gpu_bind.auditing.records import ExecutorReport, GpuReport, Holder, Sighting
 from spark_gpu_bind.errors import AuditError
 from spark_gpu_bind.executor import timeline
 from spark_gpu_bind.executor.folder import ExecutorFolder
 
 
-def answer(holders, owned=True, **facts):
-    gpu = {"index": 0, "uuid": "GPU-a", "name": "card", "owned": owned, "holders": holders}
-    gpu |= {"memory": 16 << 30, "samples": []}
-    defaults = {"executor": "0", "host": "h", "pid_space": "s", "jvm": 10, "hook": True}
-    defaults |= {"jvm_masked": False, "stages": []}
-    return defaults | {"error": None, "gpus": [gpu], "tasks": [], "lost_cards": []} | facts
-
-
-def holder(role, *lineage):
-    return [{"pid": lineage[0], "memory": None, "role": role, "assigned": None, "lineage": lineage}]
+def answer(holder, owned=True, host="h", tasks=(), jvm_masked=False, error=""):
+    """`holder` is a role and then a lineage, or None where NVML lists no process."""
+    holders = holder and [Holder(holder[1], holder[0], None, None, None)]
+    gpu = GpuReport(0, "GPU-a", "card", owned, holders, 16 << 30)
+    report = ExecutorReport("0", host, True, [gpu], list(tasks))
+    lineages = {holder[1]: holder[1:]} if holder else {}
+    return Sighting(report, "s", 10, jvm_masked, error, lineages=lineages)
 
 
 @pytest.mark.parametrize(
     ("given", "problem"),
     [
-        (answer(holder("other", 7, 5), owned=False), "(driver)"),
-        (answer(holder("executor JVM", 10), owned=False), "(executor JVM)"),
-        (answer(holder("other", 99)), "not part of this application"),
-        (answer(holder("executor JVM", 10)), None),
-        (answer(holder("other", 99), owned=False), None),
-        (answer(holder("executor JVM", 5)), "jvm=True"),
-        (answer(holder("executor JVM", 5), jvm_masked=True), None),
+        (answer(["other", 7, 5], owned=False), "(driver)"),
+        (answer(["executor JVM", 10], owned=False), "(executor JVM)"),
+        (answer(["other", 99]), "not part of this application"),
+        (answer(["executor JVM", 10]), None),
+        (answer(["other", 99], owned=False), None),
+        (answer(["executor JVM", 5]), "jvm=True"),
+        (answer(["executor JVM", 5], jvm_masked=True), None),
     ],
 )
 def test_contexts_are_judged_by_owner(given, problem):
@@ -35,7 +33,7 @@ def test_contexts_are_judged_by_owner(given, problem):
     assert [problem in text for text in report.problems] == ([True] if problem else [])
 
 
-@pytest.mark.parametrize("holders", [None, holder("unknown", 4242)])
+@pytest.mark.parametrize("holders", [None, ["unknown", 4242]])
 def test_what_cannot_be_seen_is_unknown_not_fine(holders):
     report = build_report([answer(holders)], "s", [5], 0)
     assert report.ok and "unknown" in str(report)
@@ -45,7 +43,7 @@ def test_what_cannot_be_seen_is_unknown_not_fine(holders):
 
 def test_the_dictionary_keeps_its_form():
     task = timeline.TaskRecord(1, 2, 3, 4, ["GPU-a"], 5.0, 6.0)
-    report = build_report([answer(holder("executor JVM", 10), tasks=[vars(task)])], "s", [5], 0)
+    report = build_report([answer(["executor JVM", 10], tasks=[task])], "s", [5], 0)
     jvm = {"pid": 10, "role": "executor JVM", "memory": None, "assigned": None, "stray": False}
     gpu = {"index": 0, "uuid": "GPU-a", "name": "card", "owned": True, "holders": [jvm]}
     tasks = [

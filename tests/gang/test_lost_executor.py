@@ -4,7 +4,7 @@ import signal
 import pytest
 import xgboost as xgb
 
-from spark_gpu_bind.auditing.collect import identify
+from spark_gpu_bind.processes import enclosing_jvm
 from spark_gpu_bind.testing import simulated_cluster
 from spark_gpu_bind.xgboost import XGBRegressor
 
@@ -19,7 +19,7 @@ def test_a_fit_resumes_after_its_executor_is_killed(tmp_path):
                 with open(log, "a") as file:
                     print(model.num_boosted_rounds(), file=file)
                 if len(log.read_text().split()) == 6:
-                    os.kill(identify()["jvm"], signal.SIGKILL)
+                    os.kill(enclosing_jvm(), signal.SIGKILL)
                     signal.pause()
             return False
 
