@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 from spark_gpu_bind import patches
 
@@ -23,7 +22,9 @@ class _ImportWatch:
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name, self._action, self._searching = name, action, False
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> Any:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
         if name != self._name or self._searching:
             return None
         self._searching = True
@@ -38,13 +39,13 @@ class _ImportWatch:
 
 class _ActingLoader:
     def __init__(self, spec: ModuleSpec, action: Callable[[ModuleType], None]) -> None:
-        self._loader: Any = spec.loader
-        self._spec, self._action = spec, action
+        assert spec.loader
+        self._spec, self._loader, self._action = spec, spec.loader, action
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
         self._action(sys.modules[self._spec.name])
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)

@@ -1,12 +1,12 @@
 """The SPARK_GPU_BIND_* environment variables, and checks for arguments that people type."""
 
 import math
-import operator
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, NewType, TypeVar, cast, get_args
+from operator import index
+from typing import Any, Literal, NewType, SupportsIndex, TypeVar, cast, get_args
 
 from spark_gpu_bind.errors import SettingError, did_you_mean
 
@@ -90,7 +90,7 @@ def load(environ: Mapping[str, str] | None = None) -> Settings:
     return Settings(**values)
 
 
-def _parse(name: str, text: str, kind: Any) -> object:
+def _parse(name: str, text: str, kind: object) -> object:
     if allowed := get_args(kind):
         return choice(name, text, allowed)
     if kind is bool:
@@ -121,10 +121,10 @@ def flag(name: str, value: object) -> bool:
     return word in _TRUE
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+def count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or index(value) < least:
         raise SettingError(f"{name} is {value!r}; use a whole number of at least {least}.")
-    return operator.index(value)
+    return index(value)
 
 
 def seconds(name: str, value: object) -> float:

@@ -18,8 +18,7 @@ import pytest
 
 from spark_gpu_bind.binding.mask.writes import RULE
 from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
-from spark_gpu_bind.driver.guard import is_guarded
+from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, is_guarded
 from spark_gpu_bind.executor.sampling import client as sampler
 from spark_gpu_bind.processes import start_time
 from spark_gpu_bind.testing import embedded_cluster
@@ -171,7 +170,7 @@ def workers_inherit(spark, **variables):
             os.kill(pid, signal.SIGTERM)
         assert gone(*samplers)
         for folder in folders:
-            for fact in [folder / "inventory.json", *(folder / "addresses").iterdir()]:
+            for fact in [folder / "inventory.pickle", *(folder / "addresses").iterdir()]:
                 fact.unlink(missing_ok=True)
 
     given = spark.sparkContext.environment

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from spark_gpu_bind.errors import NoGpuError, NotBoundError
 from spark_gpu_bind.settings import Mode
@@ -36,7 +35,7 @@ class Device(str):
         """False for the CPU."""
         return self.ordinal >= 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Device, (self.uuid, self.address, self.ordinal, self.name)
 
     def __int__(self) -> int:

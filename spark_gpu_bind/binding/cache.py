@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import CPU, Device, assignment
@@ -31,7 +31,7 @@ class Resource:
 
 class Cache:
     def __init__(self) -> None:
-        self._values: OrderedDict[Hashable, Any] = OrderedDict()
+        self._values: OrderedDict[Hashable, object] = OrderedDict()
         self._loading: dict[Hashable, threading.RLock] = {}
         self._lock = threading.RLock()  # a signal's handler may drop values
 

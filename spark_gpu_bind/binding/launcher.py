@@ -10,18 +10,17 @@ from spark_gpu_bind.binding.isolate import isolate
 from spark_gpu_bind.binding.ranks import local_rank
 from spark_gpu_bind.binding.select import enter
 from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, require_usable_gpus, usable_gpus
+from spark_gpu_bind.devices.masks import MASK, is_guarded, require_usable_gpus, usable_gpus
 from spark_gpu_bind.errors import NoGpuError, NotBoundError
 
 log = logs.logger(__name__)
 _LEASED = "_SPARK_GPU_BIND_LEASED"
-_held: list[leases.Lease] = []
 
 
 def mask_process(share: bool = False) -> tuple[Assignment, leases.Lease | None]:
     """Choose this process's GPU and mask it, without starting CUDA."""
     options, mask, rank = settings.load(), os.environ.get(MASK), local_rank()
-    if mask == "" and HIDDEN_MASK in os.environ:
+    if is_guarded():
         raise NoGpuError(
             "The driver guard keeps this process off the GPUs. Bind inside a task, or turn the "
             "guard off with SPARK_GPU_BIND_DRIVER_GUARD=false."
@@ -75,9 +74,7 @@ def bind_process(*, share: bool = False) -> Assignment:
                 "bind_process() is for programs outside Spark, and would ignore this task's GPU. "
                 "Turn the hook on, or decorate the task's function with @spark_gpu_bind.on_gpu."
             )
-        bound, lease = mask_process(share)
-        if lease:
-            _held.append(lease)
+        bound, _ = mask_process(share)  # the lease's descriptor stays open for life
         assignment.publish(bound)
     enter(bound.device, settings.load().wait_seconds)
     return bound

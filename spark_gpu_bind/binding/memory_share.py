@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.import_watch import after_import
@@ -20,11 +20,11 @@ def limit(gpu: Gpu, ordinal: int, share: float) -> None:
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added | {_SET_HERE: " ".join(added)})
 
-    def limit_torch(torch: Any) -> None:
+    def limit_torch(torch: ModuleType) -> None:
         # Queued until PyTorch starts CUDA, which the import alone must not do.
         torch.cuda._lazy_call(lambda: torch.cuda.set_per_process_memory_fraction(fraction, ordinal))
 
-    def limit_tensorflow(tensorflow: Any) -> None:
+    def limit_tensorflow(tensorflow: ModuleType) -> None:
         # The public setting makes a virtual device, and then the usual set_memory_growth raises.
         context = sys.modules["tensorflow.python.eager.context"].context()
         context._config = context._config or tensorflow.compat.v1.ConfigProto()

@@ -70,10 +70,6 @@ def enter(device: Device, wait_seconds: float) -> None:
                     "nvidia-smi names the holder; end it, or give this job other GPUs."
                 ) from None
             time.sleep(0.05)
-    verify(device)
-
-
-def verify(device: Device) -> None:
     actual = libcuda.device_uuid(device.ordinal)
     if not device.uuid.endswith(actual):
         raise DeviceMismatchError(

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from spark_gpu_bind import patches
 from spark_gpu_bind.binding import assignment
 from spark_gpu_bind.devices import libcuda
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _POOL_METHODS = (
     "apply_async",
     "imap",
@@ -35,25 +37,25 @@ def _misplaced_by_earlier_task() -> int | None:
     return bound.device.ordinal
 
 
-def _on_callers_device(work: Callable[..., Any]) -> Callable[..., Any]:
+def _on_callers_device(work: Callable[P, T]) -> Callable[P, T]:
     if assignment.current() is None:
         return work
     ordinal = _misplaced_by_earlier_task()
     if ordinal is None and (ordinal := libcuda.current_ordinal()) is None:
         return work
 
-    def placed(*arguments: Any, **options: Any) -> Any:
+    def placed(*arguments: P.args, **options: P.kwargs) -> T:
         libcuda.make_current(ordinal)
         return work(*arguments, **options)
 
     return placed
 
 
-def _placing_submitted_work(owner: type, name: str) -> Callable[..., Any]:
+def _placing_submitted_work(owner: type, name: str) -> Callable[..., object]:
     submit = getattr(owner, name)
 
     @functools.wraps(submit)
-    def placed_submit(pool: Any, /, *arguments: Any, **options: Any) -> Any:
+    def placed_submit(pool: object, /, *arguments: Any, **options: Any) -> object:
         if arguments:
             arguments = (_on_callers_device(arguments[0]), *arguments[1:])
         elif "func" in options:
@@ -80,8 +82,8 @@ def inherit_devices() -> None:
         start(thread)
 
     @functools.wraps(get)
-    def placed_get(*arguments: Any, **options: Any) -> Any:
-        item = get(*arguments, **options)
+    def placed_get(self: queue.Queue[T], block: bool = True, timeout: float | None = None) -> T:
+        item = get(self, block, timeout)
         if (ordinal := _misplaced_by_earlier_task()) is not None:
             libcuda.make_current(ordinal)
         return item

@@ -11,8 +11,9 @@ from typing import Literal
 from spark_gpu_bind import settings
 from spark_gpu_bind.cli import conf_sections as sections
 from spark_gpu_bind.cli.doctor import reading
+from spark_gpu_bind.driver.jvm_masking import agent_option
 from spark_gpu_bind.errors import SettingError
-from spark_gpu_bind.jvm.conf import commented_settings
+from spark_gpu_bind.jvm.launcher import JAR, LAUNCHER
 
 Platform = Literal["standalone", "yarn", "kubernetes", "local"]
 DeployMode = Literal["client", "cluster"]
@@ -52,21 +53,7 @@ _LISTS = {
 def render(
     platform: Platform, deploy_mode: DeployMode, gpus: int, paths: Paths, jvm: bool = False
 ) -> str:
-    """Write out the settings.
-
-    Args:
-        platform: The cluster manager.
-        deploy_mode: Where the driver runs.
-        gpus: GPUs for each executor.
-        paths: Where the package is.
-        jvm: Whether to mask the executors' JVMs too.
-
-    Returns:
-        The text of a Spark properties file.
-
-    Raises:
-        SettingError: `gpus` is below 1, or the platform has no such mode.
-    """
+    """A Spark properties file, with `gpus` for each executor. `jvm` masks their JVMs too."""
     client_only = platform == "local" or (platform == "standalone" and not jvm)
     if deploy_mode == "cluster" and client_only:
         raise SettingError(f"Spark runs Python on {platform} in client mode only. Use that.")
@@ -83,16 +70,32 @@ def render(
         parts.append(sections.SHIPPED_DISCOVERY if shipped else sections.INSTALLED_DISCOVERY)
     if deploy_mode == "cluster":
         parts += [sections.CLUSTER_MODE[platform], sections.PACKED_DRIVER if paths.archive else ""]
-    text = "".join(parts).format(
+    if jvm:
+        parts += _jvm_sections(platform, paths)
+    jar = Path(paths.launcher, JAR.name) if paths.launcher and deploy_mode == "cluster" else JAR
+    values = vars(paths) | {
+        "launcher": paths.launcher or str(LAUNCHER),
+        "agent": agent_option(jar, hide_gpus=platform != "local"),
+    }
+    return "".join(parts).format(
         platform=platform,
         deploy_mode=deploy_mode,
         gpus=settings.count("--gpus", gpus),
         script=Path(paths.discovery).name,
-        **{name: _escaped(path) for name, path in vars(paths).items()},
+        **{name: _escaped(value) for name, value in values.items()},
     )
-    if jvm:
-        text += commented_settings(platform, deploy_mode, paths.python, paths.launcher or None)
-    return text
+
+
+def _jvm_sections(platform: Platform, paths: Paths) -> list[str]:
+    if platform == "local":
+        return [sections.LOCAL_JVM]
+    return [
+        sections.EXECUTOR_JVMS,
+        sections.LAUNCHER if paths.launcher or platform == "kubernetes" else "",
+        sections.DRIVER_JVM,
+        # Its cluster mode ignores the default options.
+        sections.STANDALONE_DRIVER_JVM if platform == "standalone" else "",
+    ]
 
 
 def installed_command(name: str) -> str:
@@ -109,21 +112,9 @@ def main(
     archive: str | None = None,
     with_defaults: str | None = None,
 ) -> int:
-    """Print the settings with this installation's paths.
+    """Print the settings with this installation's paths. main.py describes the arguments.
 
-    Args:
-        platform: The cluster manager.
-        deploy_mode: Where the driver runs.
-        gpus: GPUs for each executor.
-        jvm: Whether to mask the executors' JVMs too.
-        archive: The path or URI of a packed copy of this environment, for YARN.
-        with_defaults: The site's properties file, to print first. "" is the one Spark reads.
-
-    Returns:
-        The exit status.
-
-    Raises:
-        SettingError: The arguments do not fit together, or the site's file cannot be read.
+    An empty `with_defaults` means the file that Spark reads.
     """
     commands = map(installed_command, ("spark-gpu-bind-python", "spark-gpu-bind-discover"))
     paths = Paths(sys.executable, *commands)

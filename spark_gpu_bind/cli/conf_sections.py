@@ -99,3 +99,20 @@ spark.kubernetes.driverEnv.CUDA_VISIBLE_DEVICES -1
 spark.kubernetes.driverEnv.NVIDIA_VISIBLE_DEVICES void
 """,
 }
+LOCAL_JVM = """
+# On local[N] the driver's JVM is the executor, and keeps the GPUs that it inherits.
+spark.plugins.defaultList sparkgpubind.MaskPlugin
+spark.driver.defaultJavaOptions {agent}
+"""
+EXECUTOR_JVMS = """
+# Each executor's JVM sees only its own GPUs, which Spark then numbers from 0.
+# Every host or image needs this package at the same path.
+spark.plugins.defaultList sparkgpubind.MaskPlugin
+spark.gpuBind.python {python}
+"""
+LAUNCHER = "spark.gpuBind.launcher {launcher}\n"
+DRIVER_JVM = """
+# The driver's JVM loads the plugin, and sees no GPU. Put other Java options after this.
+spark.driver.defaultJavaOptions {agent}
+"""
+STANDALONE_DRIVER_JVM = "spark.driver.extraJavaOptions {agent}\n"

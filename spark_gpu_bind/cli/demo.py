@@ -5,9 +5,9 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+import pandas as pd
 from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
@@ -17,8 +17,6 @@ from spark_gpu_bind.cli.doctor.findings import OK
 from spark_gpu_bind.cli.doctor.host import java
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.addresses import Resolver
-from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import inherited_mask
 from spark_gpu_bind.errors import GpuBindError, NoGpuError
 from spark_gpu_bind.testing import SimulatedMachine, embedded_cluster
 from spark_gpu_bind.testing.cluster import simulating
@@ -28,19 +26,14 @@ from spark_gpu_bind.xgboost import XGBClassifier, library
 SIMULATED_GPUS, MOST_WORKERS, TASKS_PER_GPU = 4, 2, 3
 
 
-def _resolver() -> Resolver:
-    mask = inherited_mask()
-    return Resolver(read_inventory(mask), mask)
-
-
 def _has_real_gpus() -> bool:
     try:
-        return bool(_resolver().addresses())
+        return bool(Resolver.of_this_process().addresses())
     except NoGpuError:
         return False
 
 
-def _digits() -> Any:
+def _digits() -> pd.DataFrame:
     try:
         from sklearn.datasets import load_digits
     except ImportError:
@@ -50,7 +43,8 @@ def _digits() -> Any:
 
 def _show_placement(spark: SparkSession, resolver: Resolver, hook: bool) -> bool:
     def place(_: object) -> Iterator[tuple[str, str]]:
-        context: Any = TaskContext.get()
+        context = TaskContext.get()
+        assert context
         address = assignment().device.address if hook else context.resources()["gpu"].addresses[0]
         try:
             yield address, touch_gpu_in_native_thread()
@@ -72,7 +66,7 @@ def _show_placement(spark: SparkSession, resolver: Resolver, hook: bool) -> bool
     return not wrong
 
 
-def _train_and_score(spark: SparkSession, digits: Any, device: str, workers: int) -> bool:
+def _train_and_score(spark: SparkSession, digits: pd.DataFrame, device: str, workers: int) -> bool:
     train, test = digits[:1400], digits[1400:]
     print(
         f"\nTraining on {len(train)} handwritten digits (UCI, by Alpaydin and Kaynak, as shipped "
@@ -98,7 +92,7 @@ def main(simulate: bool, report: str | None) -> int:
         if not real:
             folder = running.enter_context(tempfile.TemporaryDirectory())
             running.enter_context(simulating(SimulatedMachine(folder, SIMULATED_GPUS)))
-        resolver = _resolver()
+        resolver = Resolver.of_this_process()
         addresses = resolver.addresses()
         if not real:
             print(f"Using {len(addresses)} SIMULATED GPUs; the arithmetic runs on the CPU.")

@@ -5,29 +5,18 @@ import sys
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.devices.addresses import Resolver
-from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import inherited_mask, require_usable_gpus
+from spark_gpu_bind.devices.masks import require_usable_gpus
 from spark_gpu_bind.errors import GpuBindError
 
 
 def main(uuid: bool, name: str | None) -> int:
-    """Print the resource's name and addresses as JSON, and return the exit status.
-
-    A card that has failed is left out, and named on standard error.
-
-    Args:
-        uuid: Whether to print UUIDs even where indices could not be misread.
-        name: The resource's name, in place of SPARK_GPU_BIND_RESOURCE.
-
-    Raises:
-        GpuBindError: No GPU is visible, or a setting or the mask is wrong.
-    """
-    options, mask = settings.load(), inherited_mask()
-    require_usable_gpus(mask, inventory := read_inventory(mask))
-    for failure in inventory.failures:
+    """A card that has failed is left out, and named on standard error."""
+    options = settings.load()
+    resolver = Resolver.of_this_process(options.addresses)
+    require_usable_gpus(resolver.mask, resolver.inventory)
+    for failure in resolver.inventory.failures:
         print(failure, file=sys.stderr)
-    addresses = Resolver(inventory, mask, options.addresses).addresses(uuid)
-    print(json.dumps({"name": name or options.resource, "addresses": addresses}))
+    print(json.dumps({"name": name or options.resource, "addresses": resolver.addresses(uuid)}))
     return 0
 
 

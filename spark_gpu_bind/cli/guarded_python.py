@@ -4,8 +4,9 @@ import os
 import sys
 
 from spark_gpu_bind import settings
+from spark_gpu_bind.binding.mask.enforcement import guard_variables
 from spark_gpu_bind.cli.launch import become
-from spark_gpu_bind.driver.guard import guard_python_of_running_jvm, guard_variables
+from spark_gpu_bind.driver.guard import guard_python_of_running_jvm
 from spark_gpu_bind.errors import SettingError
 
 

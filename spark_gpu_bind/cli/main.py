@@ -32,7 +32,6 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check this host, without creating a context")
     doctor.add_argument("properties", nargs="?", help="a Spark properties file to check too")
-    doctor.add_argument("--properties-file", help="the same, as spark-submit spells it")
     doctor.add_argument("--json", action="store_true")
 
     conf = commands.add_parser("conf", help="print Spark settings with this installation's paths")

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spark_gpu_bind.devices.gpu import Gpu, Inventory
+from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import (
     MASK,
     healthy_gpus,
+    inherited_mask,
     is_id,
     masked_gpus,
     matching_ids,
@@ -25,11 +27,20 @@ class Resolver:
     mask: str | None
     reading: AddressReading = "auto"
 
-    def resolve_all(self, addresses: Sequence[str]) -> list[Gpu]:
+    @classmethod
+    def of_this_process(cls, reading: AddressReading = "auto") -> "Resolver":
+        return cls(read_inventory(mask := inherited_mask()), mask, reading)
+
+    def resolve_distinct(self, addresses: Sequence[str]) -> list[Gpu]:
         gpus = [self.resolve(address) for address in addresses]
         for position, gpu in enumerate(gpus):
             if (first := gpus.index(gpu)) != position:
                 raise same_gpu_error(addresses[first], addresses[position], gpu)
+        return gpus
+
+    def resolve_all(self, addresses: Sequence[str]) -> list[Gpu]:
+        """The GPUs of one task."""
+        gpus = self.resolve_distinct(addresses)
         if len(gpus) > 1 and any(gpu.is_mig_instance for gpu in gpus):
             raise AddressError(
                 f"The task was given {list(addresses)}, but a process can use only one MIG "

@@ -1,9 +1,8 @@
 """What is known about one GPU or MIG instance, and about the host that has it."""
 
-import json
 import os
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from spark_gpu_bind import processes
 from spark_gpu_bind.devices import libcuda
@@ -28,10 +27,6 @@ class Gpu:
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.uuid})"
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "Gpu":
-        return cls(**{**values, "cpus": tuple(values.get("cpus", ()))})
 
 
 @dataclass(frozen=True)
@@ -87,17 +82,6 @@ class Inventory:
 
     def instances(self, card: Gpu) -> list[Gpu]:
         return [gpu for gpu in self.gpus if gpu.is_mig_instance and gpu.index == card.index]
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Inventory":
-        values = json.loads(text)
-        values["gpus"] = tuple(map(Gpu.from_dict, values["gpus"]))
-        values["cuda_order"] = tuple(values["cuda_order"])
-        values["unusable"] = tuple(UnusableCard(**card) for card in values["unusable"])
-        return cls(**values)
 
 
 def on_wsl() -> bool:

@@ -36,6 +36,10 @@ def mask_at_launch() -> str | None:
     return inherited_mask(environ)
 
 
+def is_guarded() -> bool:
+    return os.environ.get(MASK) == "" and HIDDEN_MASK in os.environ
+
+
 def hiding_variables() -> dict[str, str]:
     """Variables that hide every GPU and remember the inherited mask."""
     mask = inherited_mask()

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NewType, TypeVar
 
 import pynvml
 
@@ -10,6 +10,7 @@ from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.gpu import ContextHolder, is_mps_server
 
 T = TypeVar("T")
+Handle = NewType("Handle", object)  # NVML's own, of a card or a MIG instance
 CARD_FAILED = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _RECOVERY_ACTION_FIELD = 230  # from driver 570; older bindings lack its name
 _ASKS_FOR_A_RESET = (1, 2, 4, 6, 7)  # of the card, its bus or the host; the rest concern its links
@@ -33,7 +34,7 @@ def optional(default: T, query: Callable[..., T], *arguments: object) -> T:
         return default
 
 
-def fault(card: Any) -> str:
+def fault(card: Handle) -> str:
     """Why a card that still answers should get no work. Empty if NVML knows of no reason."""
     since_reset = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
     if errors := optional(0, pynvml.nvmlDeviceGetTotalEccErrors, card, *since_reset):
@@ -51,19 +52,19 @@ def fault(card: Any) -> str:
     return ""
 
 
-def memory(handle: Any) -> tuple[int, int] | None:
+def memory(handle: Handle) -> tuple[int, int] | None:
     """The bytes in use, and the total."""
     found = optional(None, pynvml.nvmlDeviceGetMemoryInfo, handle)
     return None if found is None else (found.used, found.total)
 
 
-def utilization(handle: Any) -> float | None:
+def utilization(handle: Handle) -> float | None:
     """The share of the driver's last period, up to a second, in which a kernel ran."""
     found = optional(None, pynvml.nvmlDeviceGetUtilizationRates, handle)
     return None if found is None else found.gpu / 100
 
 
-def holders(handle: Any) -> list[ContextHolder] | None:
+def holders(handle: Handle) -> list[ContextHolder] | None:
     try:
         found = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
         clients = optional(None, pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle)

@@ -6,14 +6,14 @@ Neither library may start in a process that forks later, so these run in a helpe
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pynvml
 
 from spark_gpu_bind.devices import libcuda, nvml
 from spark_gpu_bind.devices.gpu import ContextHolder, Gpu, Inventory, UnusableCard
 from spark_gpu_bind.devices.masks import MASK, ORDER
-from spark_gpu_bind.devices.nvml import optional
+from spark_gpu_bind.devices.nvml import Handle, optional
 from spark_gpu_bind.errors import CudaError
 
 _EXCLUSIVE_PROCESS = 3
@@ -35,7 +35,7 @@ class NvmlAbsent(NamedTuple):
     reason: str
 
 
-def _local_cpus(handle: Any) -> tuple[int, ...]:
+def _local_cpus(handle: Handle) -> tuple[int, ...]:
     size = (os.cpu_count() or 1) // _WORD_BITS + 1
     words: list[int] = optional([], pynvml.nvmlDeviceGetCpuAffinity, handle, size)
     return tuple(
@@ -46,13 +46,13 @@ def _local_cpus(handle: Any) -> tuple[int, ...]:
     )
 
 
-def _total_memory(handle: Any) -> int:
+def _total_memory(handle: Handle) -> int:
     return (nvml.memory(handle) or (0, 0))[1]
 
 
-def nvml_devices() -> tuple[dict[Gpu, Any], list[UnusableCard]]:
+def nvml_devices() -> tuple[dict[Gpu, Handle], list[UnusableCard]]:
     """Each GPU with NVML's handle, and the cards that cannot be opened or described."""
-    handles: dict[Gpu, Any] = {}
+    handles: dict[Gpu, Handle] = {}
     unusable: list[UnusableCard] = []
     for index in range(pynvml.nvmlDeviceGetCount()):
         try:
@@ -63,7 +63,7 @@ def nvml_devices() -> tuple[dict[Gpu, Any], list[UnusableCard]]:
     return handles, unusable
 
 
-def _card_and_instances(index: int, unusable_before: int) -> Iterator[tuple[Gpu, Any]]:
+def _card_and_instances(index: int, unusable_before: int) -> Iterator[tuple[Gpu, Handle]]:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     card = Gpu(
         index,
@@ -81,7 +81,7 @@ def _card_and_instances(index: int, unusable_before: int) -> Iterator[tuple[Gpu,
         yield from _mig_instances(card, handle)
 
 
-def _mig_instances(card: Gpu, parent: Any) -> Iterator[tuple[Gpu, Any]]:
+def _mig_instances(card: Gpu, parent: Handle) -> Iterator[tuple[Gpu, Handle]]:
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
         if handle := optional(None, pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, slot):
             gpu_instance = pynvml.nvmlDeviceGetGpuInstanceId(handle)

@@ -16,7 +16,6 @@ from spark_gpu_bind.driver.guard import HOOK, HOOK_SETTING, guard_driver
 from spark_gpu_bind.driver.shipping import shipping_settings
 from spark_gpu_bind.errors import NoGpuError, SettingError
 from spark_gpu_bind.jvm import scheduling
-from spark_gpu_bind.jvm.conf import masks_jvms
 from spark_gpu_bind.spark import driver_internals
 from spark_gpu_bind.spark.version import KNOWN_VERSIONS, spark_version
 
@@ -105,7 +104,7 @@ def _is_for_remote_server(options: Mapping[str, str], jvm: bool) -> bool:
 
 
 def _require_hook(conf: Mapping[str, str], jvm: bool) -> None:
-    if jvm and not masks_jvms(conf):
+    if jvm and not jvm_masking.masks_jvms(conf):
         raise SettingError(
             "A Spark session whose JVMs are not masked is already running. Stop it first, or "
             "start Spark with the settings of `spark-gpu-bind conf PLATFORM --jvm`."
@@ -140,10 +139,8 @@ def _completed(options: dict[str, str], guard: bool, ship: bool, jvm: bool) -> d
     else:
         own = {key: value for key, value in options.items() if (key, value) != (HOOK_SETTING, HOOK)}
         conf = driver_internals.launch_settings(own)
-    master, resource = (
-        conf.get("spark.master", "local"),
-        executor_settings(conf).resource_in_conf(conf),
-    )
+    master = conf.get("spark.master", "local")
+    resource = executor_settings(conf).resource_in_conf(conf)
     added = _hook_settings(conf)
     if master.startswith("local") and "spark.pyspark.python" not in conf:
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)  # the one that has this package

@@ -6,19 +6,13 @@ import warnings
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding.mask import enforcement
-from spark_gpu_bind.binding.mask.enforcement import DRIVER_RULE
-from spark_gpu_bind.binding.mask.enforcement import guard_variables as guard_variables
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.inventory import read_inventory
-from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, hiding_variables, inherited_mask
+from spark_gpu_bind.devices.masks import MASK, hiding_variables, inherited_mask, is_guarded
 from spark_gpu_bind.errors import CudaAlreadyStartedError, NoGpuError, SettingError
 from spark_gpu_bind.spark import jvm_environment
 
 HOOK_SETTING, HOOK = "spark.python.daemon.module", "spark_gpu_bind.daemon"
-
-
-def is_guarded() -> bool:
-    return os.environ.get(MASK) == "" and HIDDEN_MASK in os.environ
 
 
 def guard_driver() -> None:
@@ -50,7 +44,7 @@ def guard_driver() -> None:
             "configure() or set SPARK_GPU_BIND_DRIVER_GUARD=false."
         )
     os.environ.update(hiding_variables())
-    enforcement.confine(DRIVER_RULE)
+    enforcement.confine(enforcement.DRIVER_RULE)
     _keep_gpus_for_local_executors()
     guard_python_of_running_jvm()
 

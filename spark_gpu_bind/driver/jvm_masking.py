@@ -1,24 +1,32 @@
-"""What configure(jvm=True) adds to a session: the plugin that masks the executors' JVMs."""
+"""The Spark settings that mask the executors' JVMs, and guard the driver's, with a plugin."""
 
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
-from spark_gpu_bind.driver.shipping import package_archive
+from spark_gpu_bind.driver.shipping import extended, package_archive
 from spark_gpu_bind.errors import CudaAlreadyStartedError, SettingError
-from spark_gpu_bind.jvm.conf import (
-    DRIVER_OPTIONS_SETTING,
-    LAUNCHER_SETTING,
-    PLUGIN,
-    PLUGINS_SETTING,
-    PYTHON_SETTING,
-    agent_option,
-    masks_jvms,
-)
 from spark_gpu_bind.jvm.launcher import JAR
 from spark_gpu_bind.spark import driver_jvm
 
+PLUGINS_SETTING, PLUGIN = "spark.plugins.defaultList", "sparkgpubind.MaskPlugin"
+LAUNCHER_SETTING, PYTHON_SETTING = "spark.gpuBind.launcher", "spark.gpuBind.python"
+DRIVER_OPTIONS_SETTING = "spark.driver.defaultJavaOptions"
 _ARCHIVES, _SHIPPED = "spark.yarn.dist.archives", "spark-gpu-bind"
+
+
+def masks_jvms(conf: Mapping[str, str]) -> bool:
+    """Whether these Spark settings turn the plugin on."""
+    return any(PLUGIN in conf.get(key, "") for key in (PLUGINS_SETTING, "spark.plugins"))
+
+
+def agent_option(jar: Path, hide_gpus: bool) -> str:
+    """The Java option that loads the plugin's classes, quoted as Spark splits such options."""
+    option = f"-javaagent:{jar}{'' if hide_gpus else '=classes-only'}"
+    if not any(character in option for character in " \t\"'\\"):
+        return option
+    return '"' + option.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def for_unstarted_jvm(conf: Mapping[str, str]) -> dict[str, str]:
@@ -47,8 +55,8 @@ def for_running_jvm(conf: Mapping[str, str], hide_gpus: bool, ship: bool) -> dic
         raise CudaAlreadyStartedError(failure)
     on_yarn = conf.get("spark.master") == "yarn"
     if ship and on_yarn and conf.get("spark.submit.deployMode") != "cluster":
-        archives = [*conf.get(_ARCHIVES, "").split(","), f"{package_archive().as_uri()}#{_SHIPPED}"]
-        added[_ARCHIVES] = ",".join(dict.fromkeys(filter(None, archives)))
+        archive = f"{package_archive().as_uri()}#{_SHIPPED}"
+        added[_ARCHIVES] = extended(conf.get(_ARCHIVES, ""), ",", archive)
         added[LAUNCHER_SETTING] = f"./{_SHIPPED}/spark_gpu_bind/jvm/home"
     return added
 

@@ -65,8 +65,8 @@ def shipping_settings(conf: Mapping[str, str], in_process: bool) -> dict[str, st
     log.debug("Shipping %s, which workers import as %s", archive, location)
     # Not spark.yarn.dist.files: in cluster mode, YARN has read that before the driver starts.
     return {
-        _FILES: _extended(conf.get(_FILES, ""), ",", archive.as_uri()),
-        _PYTHONPATH: _extended(conf.get(_PYTHONPATH, ""), ":", location),
+        _FILES: extended(conf.get(_FILES, ""), ",", archive.as_uri()),
+        _PYTHONPATH: extended(conf.get(_PYTHONPATH, ""), ":", location),
     }
 
 
@@ -78,5 +78,5 @@ def _contents(entry: Traversable, name: str) -> Iterator[tuple[str, bytes]]:
             yield from _contents(child, f"{name}/{child.name}")
 
 
-def _extended(items: str, separator: str, item: str) -> str:
+def extended(items: str, separator: str, item: str) -> str:
     return separator.join(dict.fromkeys(filter(None, [*items.split(separator), item])))

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -50,13 +51,14 @@ class ExecutorFolder:
 
     @functools.cached_property
     def inventory(self) -> Inventory:
-        saved = self.path / "inventory.json"
+        saved = self.path / "inventory.pickle"
         with self.locked("inventory"):
             if not saved.exists():
                 draft = saved.with_suffix(".draft")
-                draft.write_text(read_inventory(self.mask).to_json())
+                draft.write_bytes(pickle.dumps(read_inventory(self.mask)))
                 draft.rename(saved)
-        return Inventory.from_json(saved.read_text())
+        inventory: Inventory = pickle.loads(saved.read_bytes())
+        return inventory
 
     def resolve(self, addresses: Sequence[str], settings: Settings) -> list[tuple[Gpu, str]]:
         """Each GPU with its address, in the host's order, so that one set has one mask."""

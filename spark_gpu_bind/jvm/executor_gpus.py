@@ -7,7 +7,7 @@ import subprocess
 import time
 
 from spark_gpu_bind.binding import leases
-from spark_gpu_bind.devices.addresses import Resolver, same_gpu_error
+from spark_gpu_bind.devices.addresses import Resolver
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import inherited_mask, require_usable_gpus, usable_gpus
@@ -54,14 +54,7 @@ def executor_gpus(command: ExecutorCommand, resource: str, options: Settings) ->
 def _resolved(addresses: list[str], options: Settings) -> list[Gpu]:
     if not addresses:
         return []
-    mask = inherited_mask()
-    resolver = Resolver(read_inventory(mask), mask, options.addresses)
-    found: dict[Gpu, str] = {}
-    for address in addresses:
-        if (gpu := resolver.resolve(address)) in found:
-            raise same_gpu_error(found[gpu], address, gpu)
-        found[gpu] = address
-    return list(found)
+    return Resolver.of_this_process(options.addresses).resolve_distinct(addresses)
 
 
 def _of_another_profile(command: ExecutorCommand) -> list[Gpu]:

@@ -40,10 +40,8 @@ def _masked(command: ExecutorCommand) -> list[str]:
         resource = options.resource_among(command.resource_names())
         gpus = executor_gpus(command, resource, options)
         log.debug("The executor's JVM gets %s", ", ".join(map(str, gpus)) or "no GPU")
-        mask, arguments = (
-            ",".join(gpu.uuid for gpu in gpus),
-            command.numbered({resource: len(gpus)}),
-        )
+        mask = ",".join(gpu.uuid for gpu in gpus)
+        arguments = command.numbered({resource: len(gpus)})
     except Exception as error:
         # Spark would only start this executor again. It starts without GPUs instead, so that the
         # plugin can tell the driver why, and end it before any task.

@@ -15,9 +15,9 @@ import pyspark
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind.binding.mask import enforcement
-from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK
+from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, is_guarded
 from spark_gpu_bind.driver.configure import configure, is_in_process
-from spark_gpu_bind.driver.guard import guard_driver, is_guarded
+from spark_gpu_bind.driver.guard import guard_driver
 from spark_gpu_bind.errors import GpuBindError
 from spark_gpu_bind.spark import driver_internals
 from spark_gpu_bind.spark.java import without_java_trace

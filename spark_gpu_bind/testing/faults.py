@@ -40,10 +40,7 @@ def _role(pid: int, parent: int) -> ProcessRole:
         return "other"
     if HOOK not in processes.command_line(parent):
         return "daemon"
-    with contextlib.suppress(OSError):
-        name = Path(f"/proc/{pid}/comm").read_text().strip()
-        return _ROLES_BY_NAME.get(name, "other")
-    return "other"
+    return _ROLES_BY_NAME.get(processes.name(pid), "other")
 
 
 def footprint() -> dict[str, int]:

@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
+from pyspark import Broadcast
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
@@ -40,7 +40,7 @@ class Outcome:
     violations: list[str] = field(default_factory=list)
 
 
-def _stage(spark: SparkSession, kind: str, shared: Any) -> Callable[[], list[Row]]:
+def _stage(spark: SparkSession, kind: str, shared: Broadcast[list[int]]) -> Callable[[], list[Row]]:
     def work(number: int) -> Row:
         used = touch_gpu_in_native_thread()
         if number < _POISONING_TASKS:

@@ -10,8 +10,13 @@ from urllib.parse import urlencode
 import pytest
 from harness import ROOT, environment, run, unguarded
 
+from spark_gpu_bind.cli import conf
 from spark_gpu_bind.cli.doctor import properties
-from spark_gpu_bind.jvm import conf
+from spark_gpu_bind.driver.jvm_masking import (
+    DRIVER_OPTIONS_SETTING,
+    PLUGINS_SETTING,
+    PYTHON_SETTING,
+)
 from spark_gpu_bind.jvm.launcher import JAR, LAUNCHER, REFUSAL, USERS_JAVA_HOME
 from spark_gpu_bind.testing import SimulatedMachine
 from spark_gpu_bind.testing.cluster import discovery_script
@@ -158,31 +163,33 @@ def test_a_packed_environment_launches_with_its_own_python(launch, machine, tmp_
     ("change", "level", "message"),
     [
         ({}, "ok", "Nothing in the file"),
-        ({"spark.executor.resource.gpu.amount": "2"}, "warning", "sees its 2 GPUs"),
-        ({conf.DRIVER_OPTIONS_SETTING: "-ea"}, "error", "cannot load the plugin"),
         (
-            {conf.PLUGINS_SETTING: "", "spark.plugins": "com.nvidia.spark.SQLPlugin"},
+            {"spark.executor.resource.gpu.amount": "2", "spark.executor.cores": "2"},
+            "warning",
+            "sees its 2 GPUs",
+        ),
+        ({DRIVER_OPTIONS_SETTING: "-ea"}, "error", "cannot load the plugin"),
+        (
+            {PLUGINS_SETTING: "", "spark.plugins": "com.nvidia.spark.SQLPlugin"},
             "warning",
             "not masked",
         ),
     ],
 )
 def test_doctor_advises_on_jvms(change, level, message):
-    settings = properties.parse(conf.commented_settings("yarn", "client")) | {
-        "spark.python.daemon.module": "spark_gpu_bind.daemon",
-        "spark.pyspark.driver.python": "spark-gpu-bind-python",
-        "spark.executor.resource.gpu.amount": "1",
-        "spark.task.resource.gpu.amount": "1",
-    }
+    paths = conf.Paths("python3", "spark-gpu-bind-python", str(ROOT / "conf/discover-gpus.sh"))
+    settings = properties.parse(conf.render("yarn", "client", 1, paths, jvm=True))
     (finding,) = properties.examine(settings | change)
     assert finding.level == level and message in finding.message
 
 
 def test_paths_survive_the_properties_file():
-    text = conf.commented_settings("yarn", "cluster", "/a=b:c/café", launcher="/my env")
+    text = conf.render(
+        "yarn", "cluster", 1, conf.Paths("/a=b:c/café", "", "", launcher="/my env"), True
+    )
     settings = properties.parse(text)
-    assert settings[conf.PYTHON_SETTING] == "/a=b:c/café"
-    assert settings[conf.DRIVER_OPTIONS_SETTING] == '"-javaagent:/my env/plugin.jar"'
+    assert settings[PYTHON_SETTING] == "/a=b:c/café"
+    assert settings[DRIVER_OPTIONS_SETTING] == '"-javaagent:/my env/plugin.jar"'
 
 
 def test_the_jar_is_built_from_the_sources(tmp_path):

@@ -7,7 +7,7 @@ import os
 import posix
 import subprocess
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, AnyStr
 
 from spark_gpu_bind import patches
 from spark_gpu_bind.binding.mask.writes import PATH, RULE, Text, WriteFilter
@@ -83,13 +83,15 @@ def _filtered_unsetenv(name: Text) -> None:
         _putenv(name, permitted)
 
 
-def _with_child_environment(spawn: Callable[..., Any]) -> Callable[..., Any]:
+def _with_child_environment(spawn: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(spawn)
-    def filtered(path: Any, argv: Any, env: Any, **options: Any) -> Any:
-        if writes := active_filter():
-            argv = writes.child_arguments(argv, shell=False)
-            env = None if env is None else writes.child_environment(env)
-        return spawn(path, argv, env, **options)
+    def filtered(
+        path: object, argv: object, env: Mapping[AnyStr, AnyStr] | None, **options: object
+    ) -> object:
+        if not (writes := active_filter()):
+            return spawn(path, argv, env, **options)
+        argv = writes.child_arguments(argv, shell=False)
+        return spawn(path, argv, None if env is None else writes.child_environment(env), **options)
 
     return filtered
 
@@ -137,7 +139,7 @@ def _intercept() -> list[str]:
     patches.install("subprocess._USE_POSIX_SPAWN", subprocess, False)
     fork_exec = _for_process_pools(_posixsubprocess.fork_exec)
     patches.install("_posixsubprocess.fork_exec", _posixsubprocess, fork_exec)
-    replacements: dict[str, Any] = {
+    replacements: dict[str, Callable[..., object]] = {
         "putenv": _filtered_putenv,
         "unsetenv": _filtered_unsetenv,
         "system": filtered_system,

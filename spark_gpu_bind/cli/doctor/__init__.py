@@ -7,12 +7,12 @@ from spark_gpu_bind.cli.doctor import properties as spark_properties
 from spark_gpu_bind.cli.doctor.findings import ERROR
 
 
-def main(properties: str | None, properties_file: str | None, json: bool) -> int:
+def main(properties: str | None, json: bool) -> int:
     """Print the findings, as lines or as JSON, and return the exit status."""
     inventory, findings = host.examine()
     findings += packages.examine(inventory, packages.installed())
-    for path in filter(None, (properties, properties_file)):
-        findings += spark_properties.examine_file(path)
+    if properties:
+        findings += spark_properties.examine_file(properties)
     healthy = all(finding.level != ERROR for finding in findings)
     if json:
         print(dumps({"ok": healthy, "findings": [f._asdict() for f in findings]}, indent=1))

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 from typing import NamedTuple
 
+from packaging.utils import canonicalize_name
+
 from spark_gpu_bind.cli.doctor.findings import ERROR, OK, WARNING, Finding
 from spark_gpu_bind.devices.gpu import Inventory
 
@@ -25,9 +27,7 @@ class Package(NamedTuple):
 def installed() -> dict[str, Package]:
     """This interpreter's distributions, by normalised name."""
     return {
-        re.sub(r"[-_.]+", "-", found.name).lower(): Package(
-            found.version, tuple(found.requires or ())
-        )
+        canonicalize_name(found.name): Package(found.version, tuple(found.requires or ()))
         for found in metadata.distributions()
         if found.metadata["Name"]
     }

@@ -61,10 +61,8 @@ def _waste(conf: Conf, task: float, executor: int) -> Iterator[Finding]:
 def _discovery(conf: Conf, resource: str) -> Iterator[Finding]:
     master = conf.get("spark.master", "")
     vendor = f"spark.executor.resource.{resource}.vendor"
-    on_yarn, in_pods = (
-        master.startswith("yarn"),
-        master.startswith("k8s") or (not master and vendor in conf),
-    )
+    on_yarn = master.startswith("yarn")
+    in_pods = master.startswith("k8s") or (not master and vendor in conf)
     for role in ("worker", "executor"):
         script = conf.get(f"spark.{role}.resource.{resource}.discoveryScript")
         if script and on_yarn and role == "executor" and not os.path.isabs(script):
