@@ -8,6 +8,7 @@ from harness import COMMAND, ROOT, run
 
 from spark_gpu_bind.cli import conf
 from spark_gpu_bind.cli.doctor import properties
+from spark_gpu_bind.cli.main import main
 from spark_gpu_bind.errors import SettingError
 
 SHIPPED = sorted((ROOT / "conf").glob("*.conf"))
@@ -93,11 +94,16 @@ def test_missing_defaults_are_an_error_and_not_an_empty_site(tmp_path, monkeypat
     assert capsys.readouterr().out == ""
 
 
-def settings_of(*arguments):
-    return properties.parse(run([*COMMAND, "conf", *arguments]).stdout)
+@pytest.fixture
+def settings_of(capsys):
+    def printed(*arguments):
+        assert main(["conf", *map(str, arguments)]) == 0
+        return properties.parse(capsys.readouterr().out)
+
+    return printed
 
 
-def test_lists_that_the_site_sets_too_are_joined(tmp_path):
+def test_lists_that_the_site_sets_too_are_joined(tmp_path, settings_of):
     options = ["yarn", "--jvm", "--archive", "hdfs:///env.tar.gz"]
     site = {
         "spark.yarn.dist.files": ("hive-site.xml", ","),
@@ -114,7 +120,7 @@ def test_lists_that_the_site_sets_too_are_joined(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["client", "cluster"])
-def test_with_an_archive_the_nodes_need_nothing_installed(mode):
+def test_with_an_archive_the_nodes_need_nothing_installed(mode, settings_of):
     given = settings_of("yarn", "--deploy-mode", mode, "--archive", " env.tar.gz#environment")
     assert given["spark.yarn.dist.archives"] == f"{os.getcwd()}/env.tar.gz#environment"
     assert given["spark.pyspark.python"] == "./environment/bin/python"
@@ -134,6 +140,6 @@ def test_with_an_archive_the_nodes_need_nothing_installed(mode):
         (["local", "--deploy-mode", "cluster", "--jvm"], "client mode only"),
     ],
 )
-def test_arguments_that_do_not_fit_are_refused(arguments, message):
-    done = run([*COMMAND, "conf", *arguments], check=False)
-    assert (done.returncode, done.stdout) == (1, "") and message in done.stderr
+def test_arguments_that_do_not_fit_are_refused(arguments, message, capsys):
+    status, (printed, said) = main(["conf", *arguments]), capsys.readouterr()
+    assert (status, printed) == (1, "") and message in said
