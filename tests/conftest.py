@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import sys
@@ -21,6 +22,11 @@ if CLASSES.exists() and shlex.quote(str(CLASSES)) == str(CLASSES):  # scripts sp
     sharing = f" -Xlog:disable -XX:SharedArchiveFile={CLASSES}"
     spark_gpu_bind.testing.cluster.QUICK_JVM += sharing
     os.environ.setdefault("SPARK_SUBMIT_OPTS", sharing)  # for drivers in child programs
+
+
+def pytest_collection_finish():
+    """Dropping a cached model collects garbage, which would walk every imported library."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)

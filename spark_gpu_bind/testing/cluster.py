@@ -151,6 +151,9 @@ def embedded_cluster(
             "spark.ui.showConsoleProgress": "false",
             "spark.master.rest.enabled": "false",
             "spark.log.level": "ERROR",
+            # A barrier stage that comes before the executors would wait 15 s to look again.
+            "spark.scheduler.barrier.maxConcurrentTasksCheck.interval": "1s",
+            "spark.scheduler.barrier.maxConcurrentTasksCheck.maxFailures": 600,
             "spark.local.dir": scratch,
             "spark.sql.warehouse.dir": str(folder / "warehouse"),
             "spark.sql.shuffle.partitions": cores * executors,
