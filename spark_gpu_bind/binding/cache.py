@@ -47,7 +47,7 @@ class Cache:
             size = settings.load().cache_size
             self.shrink_to(size - 1)  # first, so that the old value's memory is free for the new
             try:
-                value = self._with_room(load)
+                value = self._load_evicting_if_full(load)
             except BaseException:
                 self._loading.pop(slot, None)
                 raise
@@ -56,7 +56,7 @@ class Cache:
                 self._values[slot] = value
             return value
 
-    def _with_room(self, load: Callable[[], T]) -> T:
+    def _load_evicting_if_full(self, load: Callable[[], T]) -> T:
         try:
             return load()
         except Exception as error:

@@ -12,7 +12,7 @@ from spark_gpu_bind.errors import CudaError
 PATIENCE_SECONDS = 2.0
 
 
-def is_plainly_well() -> bool:
+def is_idle_and_working() -> bool:
     """One call that does not wait: the only context reports no error, and no work in progress."""
     if not libcuda.started():
         return True

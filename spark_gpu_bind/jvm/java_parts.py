@@ -35,7 +35,7 @@ class Part(enum.Enum):
 _RULES = (Part.ONCE, Part.LANES, Part.PACKING)
 _lock = threading.RLock()
 _obstacles: weakref.WeakKeyDictionary[SparkSession, dict[Part, str]] = weakref.WeakKeyDictionary()
-_done: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+_topics: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 _have_jar: weakref.WeakSet[object] = weakref.WeakSet()
 _built: list[tuple[Path, dict[Part, str]]] = []
 
@@ -54,7 +54,7 @@ def load_route(spark: SparkSession, part: Part) -> bool:
     if _is_off(part):
         return False
     if cause := obstacle(spark, part):
-        if _is_news(spark, "route"):
+        if _is_first_time(spark, "route"):
             warn_of_arrow_route(f"its Java could not be loaded ({cause})")
         return False
     load_rules(spark, Part.PACKING, "Spark builds arrays of features itself, which is slower")
@@ -65,7 +65,7 @@ def load_rules(spark: SparkSession, part: Part, without: str) -> bool:
     """Whether the session has these rules. If it cannot, the first call logs what that means."""
     if _is_off(part):
         return False
-    if (cause := obstacle(spark, part)) and _is_news(spark, part.name):
+    if (cause := obstacle(spark, part)) and _is_first_time(spark, part.name):
         log.warning("%s, since spark_gpu_bind's Java could not be loaded (%s).", without, cause)
     return not cause
 
@@ -82,10 +82,10 @@ def _is_off(part: Part) -> bool:
     return part in _RULES and not settings.load().planner_rules
 
 
-def _is_news(owner: object, topic: str) -> bool:
+def _is_first_time(owner: object, topic: str) -> bool:
     with _lock:
-        is_new = topic not in (told := _done.setdefault(owner, set()))
-        told.add(topic)
+        is_new = topic not in (seen := _topics.setdefault(owner, set()))
+        seen.add(topic)
         return is_new
 
 
@@ -103,7 +103,7 @@ def _try_to_load(spark: SparkSession, part: Part) -> str:
         if spark.conf.get(_SETTING, None) is None:
             spark.conf.set(_SETTING, "spark_gpu_bind.Catalog")
         spark.sql(f"select {CATALOG}.{part.value}()").schema  # noqa: B018 (analysed, and not run)
-        if part is Part.ONCE and not connect and _is_news(owner, "sessions"):
+        if part is Part.ONCE and not connect and _is_first_time(owner, "sessions"):
             # A scorer's column may be used in any session, and the JVM can reach only later ones.
             sessions = (s for s in gc.get_referrers(type(spark)) if isinstance(s, SparkSession))
             driver_jvm.install_rules(spark, part.value, sessions)

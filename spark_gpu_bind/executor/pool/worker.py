@@ -195,7 +195,7 @@ class BoundWorker:
             return "its task hid one of its GPUs, which CUDA may remember"
         if self._given.lease and self._exclusive:
             return "its context would keep a leased, exclusive GPU from other programs"
-        return None if contexts.is_plainly_well() else contexts.why_unusable()
+        return None if contexts.is_idle_and_working() else contexts.why_unusable()
 
     def _finish(self, succeeded: bool, healthy: bool) -> None:
         task, front, _ = self._current
