@@ -1,6 +1,5 @@
 """What one executor can see of its host's GPUs. Runs in a task, and creates no context."""
 
-import contextlib
 import os
 import socket
 
@@ -27,9 +26,8 @@ def _assignments(folder: ExecutorFolder, records: list[timeline.TaskRecord]) -> 
     for record in records:
         if record.end is None:  # bound outside the pool; a reused worker has had several GPUs
             given.setdefault(record.pid, set()).update(record.uuids)
-    with contextlib.closing(Pool(folder)) as pool:
-        for entry in pool.living():
-            given[int(entry.pid)] = {gpu.uuid for gpu in pool.gpus(entry)}
+    for entry in (pool := Pool(folder)).living():
+        given[int(entry.pid)] = {gpu.uuid for gpu in pool.gpus(entry)}
     return given
 
 

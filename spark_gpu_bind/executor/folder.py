@@ -30,7 +30,7 @@ def scratch_folder() -> str:
 class ExecutorFolder:
     def __init__(self, mask: str | None) -> None:
         self.mask = mask
-        self.path = Path(scratch_folder(), "spark-gpu-bind")
+        self.path = Path(scratch_folder(), "spark-gpu-bind").absolute()
         self.path.mkdir(mode=0o700, exist_ok=True)
         status = self.path.lstat()
         if status.st_uid != os.geteuid() or status.st_mode & 0o077:

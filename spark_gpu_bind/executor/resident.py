@@ -33,6 +33,7 @@ from spark_gpu_bind.devices.masks import hiding_variables
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.pool.registry import Family, Pool, State, WorkerEntry
 from spark_gpu_bind.helpers import Helper
+from spark_gpu_bind.links import Link, Received, Sent
 
 NAME = "python-model"  # as top and ps show it
 _ABANDONED_SECONDS = 5.0  # for work to return, once nobody waits for it
@@ -71,28 +72,26 @@ class Resident:
     addresses: list[str]
     server: str
 
-    def connect(self) -> tuple[WorkerEntry, socket.socket | None]:
-        """Starts the process if there is none, or raises HelperError. No socket if it just left."""
-        folder = executor_folder()
-        with contextlib.closing(Pool(folder)) as pool:
-            family = self._family(pool)
-            with _starting, folder.locked(f"resident-{family.gpu_set}"):
-                serving = (entry for entry in pool.living() if entry.is_resident_for(family))
-                entry = next(serving, None) or self._start(family)
-            return entry, pool.connect(entry)
+    def connect(self) -> tuple[WorkerEntry, Link[Sent, Received] | None]:
+        """Starts the process if there is none, or raises HelperError. No link if it just left."""
+        pool = Pool(folder := executor_folder())
+        family = self._family(pool)
+        with _starting, folder.locked(f"resident-{family.gpu_set}"):
+            serving = (entry for entry in pool.living() if entry.is_resident_for(family))
+            entry = next(serving, None) or self._start(family)
+        return entry, pool.connect(entry)
 
     @contextlib.contextmanager
     def visit(self, stage: int) -> Iterator[int]:
         """Gives a ticket. Meanwhile, no other task has the process end for its memory."""
-        ticket = 1 + secrets.randbits(40)
-        with contextlib.closing(Pool(executor_folder())) as pool:
-            file = _tickets(self._family(pool))
-            with pool.using_resident(self._family(pool), stage):
-                fcntl.lockf(file, fcntl.LOCK_EX, 1, ticket)
-                try:
-                    yield ticket
-                finally:
-                    fcntl.lockf(file, fcntl.LOCK_UN, 1, ticket)
+        ticket, pool = 1 + secrets.randbits(40), Pool(executor_folder())
+        file = _tickets(family := self._family(pool))
+        with pool.using_resident(family, stage):
+            fcntl.lockf(file, fcntl.LOCK_EX, 1, ticket)
+            try:
+                yield ticket
+            finally:
+                fcntl.lockf(file, fcntl.LOCK_UN, 1, ticket)
 
     def cause_of_death(self, entry: WorkerEntry) -> str:
         """Empty if it was ended for another guest's abandoned work: then ask again."""

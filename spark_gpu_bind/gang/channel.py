@@ -1,4 +1,4 @@
-"""The line from each rank to the driver: messages, after both prove a shared secret."""
+"""The link from each rank to the driver, which exists only once both have proved a secret."""
 
 import contextlib
 import hmac
@@ -9,12 +9,15 @@ import threading
 from dataclasses import dataclass
 
 from spark_gpu_bind import logs
-from spark_gpu_bind.gang.messages import Closed, Hello, Message, decode, encode
+from spark_gpu_bind.gang import messages
+from spark_gpu_bind.gang.messages import Closed, Hello, Message
 from spark_gpu_bind.gang.network import Ports, listen
+from spark_gpu_bind.links import Codec, Link
 
 log = logs.logger(__name__)
 HANDSHAKE_SECONDS = 10.0
-MAX_MESSAGE_BYTES = 1 << 30
+RankLink = Link[Message, Message]
+_JSON = Codec(messages.encode, messages.decode, most_bytes=1 << 30)
 _NONCE_BYTES = 32
 
 
@@ -25,7 +28,7 @@ class Endpoint:
     secret: bytes
 
 
-def _handshake(connection: socket.socket, secret: bytes, role: bytes, peer_role: bytes) -> None:
+def _handshake(connection: socket.socket, secret: bytes, role: bytes, peer_role: bytes) -> RankLink:
     connection.settimeout(HANDSHAKE_SECONDS)
     with connection.makefile("rb", buffering=0) as stream:
 
@@ -39,23 +42,22 @@ def _handshake(connection: socket.socket, secret: bytes, role: bytes, peer_role:
         connection.sendall(hmac.digest(secret, role + receive(), "sha256"))
         if not hmac.compare_digest(receive(), hmac.digest(secret, peer_role + challenge, "sha256")):
             raise ConnectionRefusedError("the peer does not know this job's secret")
-    connection.settimeout(None)
-
-
-def connect(endpoint: Endpoint) -> socket.socket | None:
-    """None if the driver cannot be reached, as a Spark Connect client often cannot."""
-    try:
-        connection = socket.create_connection((endpoint.host, endpoint.port), HANDSHAKE_SECONDS)
-    except OSError as error:
-        log.debug("No connection to the driver at %s:%d: %s", endpoint.host, endpoint.port, error)
-        return None
-    try:
-        _handshake(connection, endpoint.secret, b"rank", b"driver")
-    except OSError:
-        connection.close()
-        return None
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection
+    return Link(connection, codec=_JSON)
+
+
+def connect(endpoint: Endpoint) -> RankLink | None:
+    """None if the driver cannot be reached, as a Spark Connect client often cannot."""
+    address = endpoint.host, endpoint.port
+    with contextlib.ExitStack() as unproven:
+        try:
+            end = socket.create_connection(address, HANDSHAKE_SECONDS)
+            link = _handshake(unproven.enter_context(end), endpoint.secret, b"rank", b"driver")
+        except OSError as error:
+            log.debug("No connection to the driver at %s:%d: %s", *address, error)
+            return None
+        unproven.pop_all()
+        return link
 
 
 class Server:
@@ -66,15 +68,13 @@ class Server:
         self.endpoint = Endpoint(host, self._listener.getsockname()[1], secrets.token_bytes(32))
         self.inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._open = {self._listener}
-        self._ranks: dict[int, socket.socket] = {}
+        self._ranks: dict[int, RankLink] = {}
         threading.Thread(target=self._accept, daemon=True).start()
 
     def send(self, rank: int, message: Message) -> None:
-        connection, unsent = self._ranks[rank], encode(message)
-
         def deliver() -> None:
-            with contextlib.suppress(OSError):
-                connection.sendall(unsent)
+            with contextlib.suppress(EOFError, OSError):
+                self._ranks[rank].send(message)
 
         threading.Thread(target=deliver, daemon=True).start()  # a frozen rank does not read
 
@@ -94,15 +94,18 @@ class Server:
 
     def _read(self, connection: socket.socket) -> None:
         rank = None
-        with contextlib.suppress(OSError), connection:
-            _handshake(connection, self.endpoint.secret, b"driver", b"rank")
-            with connection.makefile("rb") as stream:
-                while line := stream.readline(MAX_MESSAGE_BYTES):
-                    if isinstance(message := decode(line), Hello):
-                        rank = message.rank
-                        self._ranks[rank] = connection
-                    if rank is not None:
-                        self.inbox.put((rank, message))
+        with contextlib.suppress(EOFError, OSError), connection:
+            link = _handshake(connection, self.endpoint.secret, b"driver", b"rank")
+            while link.is_ready():
+                # A crashing rank's fault handler writes text, and a message begins with a zero.
+                ahead = connection.recv(messages.MOST_CRASH_BYTES, socket.MSG_PEEK)
+                text = ahead.partition(b"\0")[0]
+                message = messages.decode(connection.recv(len(text))) if text else link.receive()
+                if isinstance(message, Hello):
+                    rank = message.rank
+                    self._ranks[rank] = link
+                if rank is not None:
+                    self.inbox.put((rank, message))
         self._open.discard(connection)
         if rank is not None:
             self.inbox.put((rank, Closed()))

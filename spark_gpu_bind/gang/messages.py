@@ -1,10 +1,11 @@
-"""What ranks and the driver say to each other: one record to a line, as JSON."""
+"""What ranks and the driver say to each other: records, as JSON."""
 
 import contextlib
 import json
 import typing
 from typing import NamedTuple
 
+MOST_CRASH_BYTES = 4096  # in one piece
 Json = bool | int | float | str | list["Json"] | dict[str, "Json"] | None
 
 
@@ -68,7 +69,7 @@ class Failed(NamedTuple):
 
 
 class Crash(NamedTuple):
-    """A line that is no record: a crashing rank's fault handler writes to the same socket."""
+    """Text that is no record: a crashing rank's fault handler writes to the same socket."""
 
     text: str
 
@@ -85,11 +86,11 @@ _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_a
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps([type(message).__name__, *message]).encode() + b"\n"
+    return json.dumps([type(message).__name__, *message]).encode()
 
 
-def decode(line: bytes) -> Message:
+def decode(data: bytes | bytearray) -> Message:
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        kind, *fields = json.loads(line)
+        kind, *fields = json.loads(data)
         return _KINDS[kind](*fields)
-    return Crash(line[:1000].decode(errors="replace"))
+    return Crash(data[:MOST_CRASH_BYTES].decode(errors="replace"))

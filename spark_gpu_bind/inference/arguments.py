@@ -50,6 +50,9 @@ class Arguments:
         return model(*values)
 
 
+Packed = Parcel[list[Arguments]]
+
+
 @dataclass(frozen=True)
 class ColumnShapes:
     """How to read each column. `predict_udf` describes the fields."""
@@ -96,7 +99,7 @@ def from_prepared(result: Any, rows: int, for_torch: bool) -> Arguments:
     return Arguments(rows, [checked(result, "")])
 
 
-def unpacked(pieces: Iterable[Parcel | Arguments], target: NumpyFormat) -> list[Arguments]:
+def unpacked(pieces: Iterable[Packed | Arguments], target: NumpyFormat) -> list[Arguments]:
     opened = (piece.open() if isinstance(piece, Parcel) else [piece] for piece in pieces)
     return joined(itertools.chain.from_iterable(opened), target)
 

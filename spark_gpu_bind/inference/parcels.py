@@ -8,21 +8,18 @@ import itertools
 import mmap
 import os
 import pickle
-import select
-import socket
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO, Generic, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-MOST_PARCELS = 128  # in one message; Linux passes up to 253 descriptors
+T = TypeVar("T")
 _ALIGNMENT = 64
 _NAME = "spark-gpu-bind-parcel"
 
 
-class Parcel:
+class Parcel(Generic[T]):
     """One pickled value, or one table. Arrays are copied on the way in, and not on the way out.
 
     Filling one again saves the cost of new pages, but changes what was opened from it.
@@ -32,20 +29,20 @@ class Parcel:
         self.descriptor = os.memfd_create(_NAME) if descriptor is None else descriptor
         self._closing = weakref.finalize(self, os.close, self.descriptor)
 
-    def return_to(self, spare: list["Parcel"]) -> None:
+    def return_to(self, spare: list["Parcel[T]"]) -> None:
         """Once nothing refers to this object, its file goes there to be filled again."""
         self._closing.detach()
         weakref.finalize(self, lambda file: spare.append(Parcel(file)), self.descriptor)
 
     @classmethod
-    def of(cls, value: object) -> "Parcel":
+    def of(cls, value: T) -> Self:
         return cls().filled(value)
 
     @property
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size
 
-    def filled(self, value: object) -> "Parcel":
+    def filled(self, value: T) -> Self:
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
         chunks = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
@@ -57,7 +54,7 @@ class Parcel:
                 file.truncate()  # or each would keep the memory of the largest that it ever held
         return self
 
-    def filled_with_table(self, table: pa.Table) -> "Parcel":
+    def filled_with_table(self, table: pa.Table) -> Self:
         """Pickled, a slice would carry the whole of its table."""
         with self._from_start() as file, pa.ipc.new_stream(file, table.schema) as stream:
             stream.write_table(table)
@@ -71,57 +68,12 @@ class Parcel:
         memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
         return pa.ipc.open_stream(pa.py_buffer(memory)).read_all()
 
-    def open(self) -> Any:
+    def open(self) -> T:
         """A fresh value at each call: what is written to its arrays stays with them."""
         memory = memoryview(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY))
         numbers = memory.cast("q")
         sizes = [8 * (numbers[0] + 1), *numbers[1 : numbers[0] + 1]]
         starts = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
         _, pickled, *buffers = (memory[at : at + n] for n, at in zip(sizes, starts, strict=False))
-        return pickle.loads(pickled, buffers=buffers)
-
-
-class Link:
-    """One end of a Unix socket. Either method raises EOFError once the other end has gone."""
-
-    def __init__(self, end: socket.socket, is_alive: Callable[[], bool] = lambda: True) -> None:
-        """`is_alive` tells of the other process, whose forked children may hold its end open."""
-        end.setblocking(True)  # whatever default timeout user code has set
-        self._end, self._is_alive = end, is_alive
-        weakref.finalize(self, end.close)
-
-    def send(self, message: object, parcels: Sequence[Parcel] = ()) -> None:
-        sent = [Parcel.of(message), *parcels]
-        try:
-            socket.send_fds(self._end, [bytes([len(sent)])], [each.descriptor for each in sent])
-        except ConnectionError:
-            raise EOFError from None
-
-    def receive(self) -> tuple[Any, list[Parcel]]:
-        while not self._poll(select.POLLIN, 1):
-            if not self._is_alive():
-                raise EOFError
-        try:
-            count, descriptors, *_ = socket.recv_fds(self._end, 1, MOST_PARCELS + 1)
-        except ConnectionError:
-            raise EOFError from None
-        parcels = list(map(Parcel, descriptors))
-        if not count:
-            raise EOFError
-        if count[0] != len(parcels):
-            raise OSError("This process has too many open files. Raise `ulimit -n`.")
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        return parcels[0].open(), parcels[1:]
-
-    def is_cut(self) -> bool:
-        return self._poll(select.POLLRDHUP, 0)
-
-    def cut(self) -> None:
-        """Also wakes a thread that is waiting to receive."""
-        self._end.shutdown(socket.SHUT_RDWR)
-
-    def _poll(self, event: int, seconds: float) -> bool:
-        poller = select.poll()
-        poller.register(self._end, event)
-        return bool(poller.poll(seconds * 1000))
+        value: T = pickle.loads(pickled, buffers=buffers)
+        return value

@@ -1,9 +1,7 @@
 """The Inputs of `prepare`: each batch is cut in pieces, for a preparer on each core."""
 
 import copy
-import functools
 import os
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -15,17 +13,17 @@ from spark_gpu_bind.driver.preflight import CoreShare
 from spark_gpu_bind.errors import ScoringError
 from spark_gpu_bind.helpers import Helper, HelperError
 from spark_gpu_bind.inference import failures
-from spark_gpu_bind.inference.arguments import ColumnShapes
+from spark_gpu_bind.inference.arguments import ColumnShapes, Packed
 from spark_gpu_bind.inference.contracts import Piece
 from spark_gpu_bind.inference.failures import Fault
-from spark_gpu_bind.inference.parcels import MOST_PARCELS, Link, Parcel
+from spark_gpu_bind.inference.parcels import Parcel
 from spark_gpu_bind.inference.pieces import Cutter, Remainder
-from spark_gpu_bind.inference.preparer import Recipe, Reply, serve
+from spark_gpu_bind.inference.preparer import Recipe, Reply, Request, serve
 from spark_gpu_bind.inference.sealed import Sealed
 from spark_gpu_bind.spark.job_files import JobFiles
 
 T = TypeVar("T")
-MOST_PREPARERS = MOST_PARCELS
+MOST_PREPARERS = 128  # a batch has up to as many parcels, and they must fit in one message
 _LEAST_PIECE = 4  # rows
 _EARLY_BYTES = 192 << 20  # for each preparer: about four default batches of photographs
 _EARLY_PIECES = 256  # each is an open file
@@ -52,10 +50,10 @@ class Preparers:
         self._recipe = Recipe(asked.prepare, key, columns, for_torch, JobFiles.of_this_worker())
         self._threads = ThreadPoolExecutor(self._count, "spark-gpu-bind-prepare")
         self._pieces, self._cutter = self._count, Cutter(self._count)
-        self._spare: list[Parcel] = []
+        self._spare: list[Packed] = []
         self._made_bytes = self._made_pieces = 0
         while len(_idle) > self._count:
-            _idle.pop(0).end()
+            _idle.pop(0).helper.close()
 
     def prepare(self, table: pa.Table, searching: bool) -> list[Piece]:
         least = max(-(-table.num_rows // self._pieces), _LEAST_PIECE)
@@ -79,7 +77,7 @@ class Preparers:
         start, table = self._cutter.cut(rest)
         if not table.num_rows:
             return None
-        preparer, parcel = _taken(_idle) or _Preparer(), _taken(self._spare) or Parcel()
+        preparer, parcel = _taken(_idle) or _Preparer(), _taken(self._spare) or Packed()
         reply = preparer.ask(self._recipe, table, parcel)
         _idle.append(preparer)
         self._made_bytes += table.nbytes + parcel.size
@@ -103,41 +101,31 @@ def _taken(stack: list[T]) -> T | None:
 
 class _Preparer:
     def __init__(self) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._helper = helper = Helper(
-                functools.partial(serve, theirs.fileno()),
-                hiding_variables() | {"OMP_NUM_THREADS": "1"},  # there is a process for each core
-                for_user_code=True,
-                descriptors=[theirs.fileno()],
-            )
-        self._link = Link(ours, lambda: helper.process.poll() is None)
+        variables = hiding_variables() | {"OMP_NUM_THREADS": "1"}  # there is one for each core
+        self.helper = Helper(serve, variables, for_user_code=True)
         self._recipe: Recipe | None = None
-        self._rows = Parcel()  # `prepare` gets copies of them
+        self._rows = Parcel[None]()  # `prepare` gets copies of them
         try:
-            helper.answer()
+            self.helper.answer()
         except HelperError as error:
             raise ScoringError(
                 f"A process for prepare did not start: {error}. See the executor's stderr, and "
                 "check the host's process and memory limits."
             ) from None
 
-    def ask(self, recipe: Recipe, table: pa.Table, result: Parcel) -> Reply | Fault | Exception:
+    def ask(self, recipe: Recipe, table: pa.Table, result: Packed) -> Reply | Fault | Exception:
+        request, self._recipe = Request(None if recipe is self._recipe else recipe), recipe
+        parcels = [self._rows.filled_with_table(table).descriptor, result.descriptor]
         try:
-            parcels = [self._rows.filled_with_table(table), result]
-            self._link.send(None if recipe is self._recipe else recipe, parcels)
-            self._recipe = recipe
-            return self._link.receive()[0]  # type: ignore[no-any-return]
-        except EOFError:
-            status = self._helper.process.wait()
-            self.end()
+            reply = self.helper.ask(request, parcels)
+            assert reply is not None
+            return reply
+        except HelperError:
+            status = self.helper.process.wait()
+            self.helper.close()
             raise ScoringError(
                 f"The process that ran prepare died (status {status}), on {table.num_rows} rows "
                 f"that begin with {failures.shortened(table)}. Status -9 most often means that the "
                 "host ran out of memory, and -11 that a decoder crashed: lower batch_size or "
                 "prepare_processes, or filter the row out."
             ) from None
-
-    def end(self) -> None:
-        with self._helper:
-            pass

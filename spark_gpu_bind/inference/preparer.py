@@ -1,24 +1,23 @@
 """A preparer: a process that can see no GPU, and runs `prepare` for the worker that started it."""
 
 import os
-import socket
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from spark_gpu_bind import processes
+from spark_gpu_bind import helpers, processes
 from spark_gpu_bind.binding import assignment, cache
 from spark_gpu_bind.binding.assignment import CPU, Assignment
 from spark_gpu_bind.binding.mask import enforcement
 from spark_gpu_bind.binding.mask.rule import MaskRule
 from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.inference import failures
-from spark_gpu_bind.inference.arguments import ColumnShapes, from_prepared
+from spark_gpu_bind.inference.arguments import ColumnShapes, Packed, from_prepared
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.loaded import Loaded
-from spark_gpu_bind.inference.parcels import Link, Parcel
+from spark_gpu_bind.inference.parcels import Parcel
 from spark_gpu_bind.inference.sealed import Sealed
 from spark_gpu_bind.spark.job_files import JobFiles
 
@@ -27,8 +26,6 @@ _NICENESS = 5  # preparers fill every core, and the thread that feeds the GPU mu
 
 
 class Recipe(NamedTuple):
-    """Comes with the first request of each task."""
-
     prepare: Sealed
     key: str
     columns: ColumnShapes
@@ -36,32 +33,36 @@ class Recipe(NamedTuple):
     files: JobFiles
 
 
-class Reply(NamedTuple):
-    """A request brings two parcels: a table, and one to fill with its Arguments."""
+class Request(NamedTuple):
+    """It comes with two parcels: a table, and one to fill with its Arguments."""
 
+    recipe: Recipe | None  # only with the first of each task
+
+
+class Reply(NamedTuple):
     layout: Hashable
     only_arrays: bool  # which are always copied out of their parcel
 
 
-def serve(descriptor: int) -> Iterator[None]:
+def serve() -> Iterator[Reply | Fault | Exception | None]:
+    """Yields None once it has started, and then an answer to each request."""
     processes.rename(NAME)
     os.nice(_NICENESS)
     enforcement.confine(MaskRule(why_empty="prepare runs on the CPU"))
     assignment.publish(Assignment(()))  # for sgb.cached
-    link = Link(socket.socket(fileno=descriptor))
-    yield
-    while True:
-        new_recipe, parcels = link.receive()
+    yield None
+    for request, (rows, result) in helpers.requests(Request):
+        parcels = Parcel[None](rows), Packed(result)
         try:
-            if new_recipe:
-                (recipe := new_recipe).files.adopt()
-            link.send(_prepare(recipe, parcels[0].open_table(), parcels[1]))
+            if request.recipe:
+                (recipe := request.recipe).files.adopt()
+            yield _prepare(recipe, parcels[0].open_table(), parcels[1])
         except Exception as error:
-            link.send(failures.portable(error, "prepare"))
+            yield failures.portable(error, "prepare")
         del parcels
 
 
-def _prepare(recipe: Recipe, table: pa.Table, result: Parcel) -> Reply | Fault:
+def _prepare(recipe: Recipe, table: pa.Table, result: Packed) -> Reply | Fault:
     prepare = cache.of_process.get(CPU, recipe.key, lambda: Loaded(recipe.prepare.opened)).enter()
     host = NumpyFormat(CPU)
     try:

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 
 import pytest
 
@@ -12,12 +13,14 @@ def test_only_a_peer_with_the_secret_is_heard():
     try:
         assert channel.connect(dataclasses.replace(server.endpoint, secret=b"guess")) is None
         with channel.connect(server.endpoint) as connection:
-            connection.sendall(messages.encode(hello) + b"[1] Fatal\n")
-        heard = [server.inbox.get(timeout=30) for _ in range(3)]
+            connection.send(hello)
+            os.write(connection.fileno(), b"[1] Fatal\n")
+            connection.send(messages.Done())
+        heard = [server.inbox.get(timeout=30) for _ in range(4)]
     finally:
         server.close()
-    assert heard == [(3, hello), (3, messages.Crash("[1] Fatal\n")), (3, messages.Closed())]
-    assert [type(message).__name__ for _, message in heard] == ["Hello", "Crash", "Closed"]
+    assert heard == [(3, hello), (3, messages.Crash("[1] Fatal\n")), (3, ()), (3, ())]
+    assert [type(message).__name__ for _, message in heard] == ["Hello", "Crash", "Done", "Closed"]
 
 
 @pytest.mark.parametrize(("uuid", "wsl", "word"), [("MIG-", False, "MIG"), ("GPU-", True, "WSL2")])

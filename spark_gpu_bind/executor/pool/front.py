@@ -21,12 +21,13 @@ from spark_gpu_bind.executor.pool.admission import Admission
 from spark_gpu_bind.executor.pool.eviction import Evictor
 from spark_gpu_bind.executor.pool.registry import Pool, State, WorkerEntry
 from spark_gpu_bind.executor.pool.worker import BoundWorker
-from spark_gpu_bind.executor.protocol import handoff
 from spark_gpu_bind.executor.protocol.broadcasts import BroadcastTable
+from spark_gpu_bind.executor.protocol.handoff import Handoff, Status, ToWorker
 from spark_gpu_bind.executor.protocol.header import TaskHeader, read_header
 from spark_gpu_bind.executor.protocol.streams import without_delay
 from spark_gpu_bind.executor.sampling import client as sampler
 from spark_gpu_bind.executor.task_gpus import TaskGpus
+from spark_gpu_bind.links import Link
 from spark_gpu_bind.settings import Settings
 from spark_gpu_bind.spark.daemon_internals import TaskServer, take_crash_log_of
 from spark_gpu_bind.spark.version import spark_version
@@ -102,46 +103,43 @@ class Front:
         if self._poll(seconds):
             raise EOFError
 
-    def _poll(
-        self, seconds: float, worker: socket.socket | None = None, hangup: bool = True
-    ) -> set[int]:
+    def _poll(self, seconds: float, worker: ToWorker | None = None) -> set[int]:
+        """Wait for Spark to hang up, or for the worker to speak."""
         poller = select.poll()
-        if hangup:
-            poller.register(self._spark, select.POLLRDHUP)
+        poller.register(self._spark, select.POLLRDHUP)
         if worker:
             poller.register(worker, select.POLLIN)
         return {descriptor for descriptor, _ in poller.poll(seconds * 1000)}
 
     def _lend(self, header: TaskHeader, given: TaskGpus, entry: WorkerEntry) -> int | None:
         """Run the task in the worker. None if the worker was gone before it began."""
-        if (worker := self._pool.connect(entry)) is None:
+        worker: ToWorker | None = self._pool.connect(entry)
+        if worker is None:
             return None
-        paths, start = self._broadcasts.paths, time.time()
-        task = handoff.Handoff(
-            header.task, header.stage, paths, header.replay, self._spark.fileno(), self._lifeline
-        )
+        task = Handoff(header.task, header.stage, self._broadcasts.paths, header.replay)
+        start = time.time()
         with worker:
-            with contextlib.suppress(ConnectionError):
-                task.send(worker)
-            if self._next_status(worker, entry) != handoff.STARTED:
+            with contextlib.suppress(EOFError):
+                worker.send(task, [self._spark.fileno(), self._lifeline])
+            if self._next_status(worker, entry) is not Status.STARTED:
                 return None
             outcome = self._next_status(worker, entry)
         if given.gpus:
             uuids = [gpu.uuid for gpu in given.gpus]
             place = (header.stage, header.partition, header.task, int(entry.pid))
             times = (round(start, 4), round(time.time(), 4))
-            succeeded = outcome in (handoff.FINISHED, handoff.CUT_SHORT)
+            succeeded = outcome in (Status.FINISHED, Status.CUT_SHORT)
             timeline.append(self._folder, timeline.TaskRecord(*place, uuids, *times, succeeded))
-        if not outcome:
+        if outcome is None:
             if given.gpus:  # so that the retry names the card, if that was the cause
                 sampler.check_health(self._folder, given.gpus)
             self._exit_with_worker(entry, f"it died during task {header.task}")
         if given.lease and given.exclusive:
             self._await_exit(entry)  # the next holder of the lease must find the GPU free
-        return int(outcome)
+        return outcome.value
 
-    def _next_status(self, worker: socket.socket, entry: WorkerEntry) -> bytes:
-        """The worker's next byte; empty if it died."""
+    def _next_status(self, worker: ToWorker, entry: WorkerEntry) -> Status | None:
+        """None if the worker died."""
         deadline = math.inf
         while worker.fileno() not in (ready := self._poll(1, worker)):
             failures = (failed_gpus.failure_of(self._folder, gpu) for gpu in self._pool.gpus(entry))
@@ -149,14 +147,14 @@ class Front:
                 deadline = min(deadline, time.monotonic() + self._settings.wait_seconds)
             if time.monotonic() > deadline:
                 self._exit_with_worker(entry, "its GPU is lost, and its task hangs")
-            if ready and not self._poll(ABANDONED_GRACE_SECONDS, worker, hangup=False):
+            if ready and not worker.is_ready(ABANDONED_GRACE_SECONDS):
                 self._exit_with_worker(entry, "Spark abandoned its task, which did not stop")
-            if not entry.alive and not self._poll(0, worker, hangup=False):
-                return b""  # its forked children still hold the connection
+            if not entry.alive and not worker.is_ready(0):
+                return None  # its forked children still hold the connection
         try:
-            return worker.recv(1)
-        except ConnectionError:
-            return b""
+            return worker.receive()
+        except EOFError:
+            return None
 
     def _await_exit(self, entry: WorkerEntry) -> None:
         deadline = time.monotonic() + self._settings.wait_seconds
@@ -176,33 +174,32 @@ class Front:
     def _spawn(self, given: TaskGpus, header: TaskHeader) -> WorkerEntry:
         self._pool.living()
         family = given.family(self._pool, self._daemon)
-        announcement, announce = os.pipe()
+        to_worker, to_front = (Link[WorkerEntry, WorkerEntry](end) for end in socket.socketpair())
         # Forked twice, so that the worker is the daemon's child and outlives this front.
         if (middle := os.fork()) == 0:
             try:
                 if os.fork() == 0:
-                    for descriptor in (announcement, self._lifeline):
-                        os.close(descriptor)
-                    for resource in (self._spark, self._broadcasts, given):
+                    os.close(self._lifeline)
+                    for resource in (to_worker, self._spark, self._broadcasts, given):
                         resource.close()
                     processes.rename(WORKER_NAME)
                     start_time = str(processes.start_time(os.getpid()))
                     serving = State.BUSY, str(header.task), str(header.stage)
                     entry = WorkerEntry(family, str(os.getpid()), start_time, *serving)
                     worker = BoundWorker(self._evictor, entry, given)
-                    os.write(announce, entry.name.encode())
-                    os.close(announce)
+                    with to_front:
+                        to_front.send(entry)
                     worker.serve(self._stock_worker)
             except BaseException:
                 traceback.print_exc()
             finally:
                 os._exit(0)
-        os.close(announce)
+        to_front.close()
         os.waitpid(middle, 0)
-        with open(announcement) as file:
-            if name := file.read():
-                self._folder.count("worker_starts")
-                return WorkerEntry.named(name)
+        with to_worker, contextlib.suppress(EOFError):
+            entry = to_worker.receive()
+            self._folder.count("worker_starts")
+            return entry
         raise GpuBindError(
             "A Python worker could not be started. See the executor's stderr, and check the "
             "host's process and memory limits."

@@ -10,11 +10,13 @@ import os
 import signal
 import socket
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
-from spark_gpu_bind import processes
+from spark_gpu_bind import links, processes
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.executor.folder import ExecutorFolder
+from spark_gpu_bind.links import Link, Received, Sent
 
 
 class State(enum.StrEnum):
@@ -84,13 +86,7 @@ class WorkerEntry(NamedTuple):
 
 class Pool:
     def __init__(self, folder: ExecutorFolder) -> None:
-        self._folder = folder
-        # A socket's path holds only 107 bytes, which Spark's local folders often exceed.
-        self._descriptor = os.open(folder.path / "workers", os.O_DIRECTORY)
-        self._path = f"/proc/self/fd/{self._descriptor}"
-
-    def close(self) -> None:
-        os.close(self._descriptor)
+        self._folder, self._path = folder, folder.path / "workers"
 
     def gpu_set(self, gpus: Sequence[Gpu]) -> str:
         return f"{sum(1 << self._folder.inventory.gpus.index(gpu) for gpu in gpus):x}"
@@ -119,9 +115,11 @@ class Pool:
             return os.stat(self._file(entry)).st_ctime
         return None
 
-    def move(self, entry: WorkerEntry, state: State, **serving: Any) -> WorkerEntry | None:
+    def move(
+        self, entry: WorkerEntry, state: State, task: str = "", stage: str = ""
+    ) -> WorkerEntry | None:
         """Change a worker's state. None if another process changed it first."""
-        moved = entry._replace(state=state, **serving)
+        moved = entry._replace(state=state, task=task or entry.task, stage=stage or entry.stage)
         try:
             os.rename(self._file(entry), self._file(moved))
         except FileNotFoundError:
@@ -133,23 +131,17 @@ class Pool:
             os.unlink(self._file(entry))
 
     def listen(self, entry: WorkerEntry) -> socket.socket:
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(self._file(entry))
-        listener.listen()
-        return listener
+        return links.listen(self._file(entry))
 
-    def connect(self, entry: WorkerEntry) -> socket.socket | None:
-        connection = socket.socket(socket.AF_UNIX)
-        if connection.connect_ex(self._file(entry)):
-            connection.close()
-            return None
-        return connection
+    def connect(self, entry: WorkerEntry) -> Link[Sent, Received] | None:
+        return links.connect(self._file(entry), lambda: entry.alive)
 
     def retire(self, entry: WorkerEntry) -> bool:
         """Ask an idle process to exit: a connection that brings nothing wakes it."""
         leaving = self.move(entry, State.LEAVING)
-        if leaving and (connection := self.connect(leaving)):
-            connection.close()
+        link: Link[None, None] | None = self.connect(leaving) if leaving else None
+        if link:
+            link.close()
         return leaving is not None
 
     def retire_if_unused(self, entry: WorkerEntry, by_stage: int | None) -> bool:
@@ -177,5 +169,5 @@ class Pool:
     def _use_file(self, family: Family) -> str:
         return f"{self._folder.path}/resident-{family.gpu_set}-{family.daemon}.use"
 
-    def _file(self, entry: WorkerEntry) -> str:
-        return f"{self._path}/{entry.name}"
+    def _file(self, entry: WorkerEntry) -> Path:
+        return self._path / entry.name

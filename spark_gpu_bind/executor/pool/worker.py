@@ -6,11 +6,11 @@ import io
 import os
 import socket
 import time
-from typing import IO
+from typing import IO, NamedTuple
 
 import pyspark
 
-from spark_gpu_bind import logs, processes
+from spark_gpu_bind import links, logs, processes
 from spark_gpu_bind.binding import assignment, cache, memory_share
 from spark_gpu_bind.binding.assignment import Assignment
 from spark_gpu_bind.binding.isolate import isolate, pin_near
@@ -22,7 +22,7 @@ from spark_gpu_bind.executor.pool.diagnosis import Diagnosis
 from spark_gpu_bind.executor.pool.eviction import Evictor
 from spark_gpu_bind.executor.pool.garbage import Collector
 from spark_gpu_bind.executor.pool.registry import State, WorkerEntry
-from spark_gpu_bind.executor.protocol import handoff
+from spark_gpu_bind.executor.protocol.handoff import Handoff, Status, ToFront, refusal
 from spark_gpu_bind.executor.protocol.streams import ExplainingWriter, Replay
 from spark_gpu_bind.executor.sampling import client as sampler
 from spark_gpu_bind.executor.task_gpus import TaskGpus
@@ -77,6 +77,13 @@ def bind(given: TaskGpus, settings: Settings) -> Assignment:
     return bound
 
 
+class _Task(NamedTuple):
+    handoff: Handoff
+    front: ToFront
+    spark: socket.socket
+    lifeline: int
+
+
 class BoundWorker:
     def __init__(self, evictor: Evictor, entry: WorkerEntry, given: TaskGpus) -> None:
         global _diagnosis
@@ -89,7 +96,7 @@ class BoundWorker:
         self._task_started = False
         self._failure: Exception | None = None
         self._spark_main: worker_internals.WorkerMain
-        self._current: tuple[handoff.Handoff, socket.socket, socket.socket]
+        self._current: _Task
 
     def serve(self, stock_worker: TaskServer) -> None:
         worker_internals.forget_inherited_crash_log()
@@ -108,14 +115,18 @@ class BoundWorker:
         garbage, idle_since = Collector(), time.monotonic()
         while front := self._await_front():
             with front:
-                if (task := handoff.Handoff.receive(front)) is None:
+                try:
+                    handoff, (spark, lifeline) = front.receive_with_descriptors()
+                except EOFError:
                     log.debug("Worker %s ends: a front retired it.", self._entry.pid)
                     break
                 stale = time.monotonic() - idle_since > _RECHECK_SECONDS
                 if stale and (reason := contexts.why_unusable()):  # the front finds another worker
                     log.debug("Worker %s ends: %s.", self._entry.pid, reason)
                     break
-                self._run(task, front, stock_worker)
+                self._run(
+                    _Task(handoff, front, socket.socket(fileno=spark), lifeline), stock_worker
+                )
             if self._entry.state is not State.IDLE:
                 break
             idle_since = time.monotonic()
@@ -123,38 +134,31 @@ class BoundWorker:
         else:
             log.debug("Worker %s ends: it was idle for too long.", self._entry.pid)
 
-    def _await_front(self) -> socket.socket | None:
-        self._listener.settimeout(self._settings.idle_seconds)
-        with contextlib.suppress(TimeoutError):
-            return self._listener.accept()[0]
-        if self._entry.state is State.IDLE and self._pool.move(self._entry, State.LEAVING):
-            return None
-        self._listener.settimeout(_CLAIM_SECONDS)
-        with contextlib.suppress(TimeoutError):
-            return self._listener.accept()[0]
-        return None
+    def _await_front(self) -> ToFront | None:
+        front: ToFront | None = links.accept(self._listener, self._settings.idle_seconds)
+        is_idle = self._entry.state is State.IDLE
+        if front or (is_idle and self._pool.move(self._entry, State.LEAVING)):
+            return front
+        return links.accept(self._listener, _CLAIM_SECONDS)
 
-    def _run(self, task: handoff.Handoff, front: socket.socket, stock_worker: TaskServer) -> None:
+    def _run(self, task: _Task, stock_worker: TaskServer) -> None:
+        self._current = task
         self._entry = self._entry._replace(
-            state=State.BUSY, task=str(task.task), stage=str(task.stage)
+            state=State.BUSY, task=str(task.handoff.task), stage=str(task.handoff.stage)
         )
-        for descriptor in (task.spark_socket, task.lifeline):
-            os.set_inheritable(descriptor, False)
         processes.arm_lifeline(task.lifeline, os.getpid())
-        front.setblocking(True)
-        front.sendall(handoff.STARTED)
-        with socket.socket(fileno=task.spark_socket) as spark:
+        task.front.send(Status.STARTED)
+        with task.spark as spark:
             spark.setblocking(True)  # whatever default timeout an earlier task has set
-            self._current = task, front, spark
             if self._failure:
                 self._folder.count("refusals")
                 self._finish(succeeded=False, healthy=False)
-                spark.sendall(handoff.refusal(self._failure))
+                spark.sendall(refusal(self._failure))
             else:
                 stock_worker(spark, True)
 
     def _main(self, _unread_only: IO[bytes], output: IO[bytes]) -> None:
-        task, _, spark = self._current
+        task, spark = self._current.handoff, self._current.spark
         size = int(os.environ.get("SPARK_BUFFER_SIZE", io.DEFAULT_BUFFER_SIZE * 8))
         succeeded = healthy = self._task_started = False
         try:
@@ -172,7 +176,7 @@ class BoundWorker:
             healthy = self._task_started and pyspark.TaskContext.get() is None
             raise
         except GpuBindError as error:
-            output.write(handoff.refusal(error))
+            output.write(refusal(error))
         finally:
             # Before Spark's last flush frees the slot, so that the next task finds this worker.
             self._finish(succeeded, healthy)
@@ -198,14 +202,14 @@ class BoundWorker:
         return None if contexts.is_idle_and_working() else contexts.why_unusable()
 
     def _finish(self, succeeded: bool, healthy: bool) -> None:
-        task, front, _ = self._current
+        task = self._current
         if reason := self._reason_to_end(healthy):
             log.debug("Worker %s ends: %s.", self._entry.pid, reason)
         processes.disarm_lifeline(task.lifeline)
         os.close(task.lifeline)
         moved = self._pool.move(self._entry, State.LEAVING if reason else State.IDLE)
         self._entry = moved or self._entry._replace(state=State.LEAVING)
-        with contextlib.suppress(ConnectionError):
-            front.sendall(
-                handoff.FINISHED if succeeded else handoff.CUT_SHORT if healthy else handoff.FAILED
+        with contextlib.suppress(EOFError):
+            task.front.send(
+                Status.FINISHED if succeeded else Status.CUT_SHORT if healthy else Status.FAILED
             )

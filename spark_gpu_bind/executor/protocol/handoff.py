@@ -1,46 +1,36 @@
 """What a front and a worker say to each other."""
 
-import json
-import socket
+import enum
 import struct
 import traceback
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from spark_gpu_bind.links import Link
 from spark_gpu_bind.spark.daemon_internals import framed
 
-STARTED = b"s"  # until the front reads this, the task is untouched and may go to another worker
-FINISHED, FAILED, CUT_SHORT = b"0", b"1", b"2"  # exit codes; the last left input unread
 PYTHON_EXCEPTION_THROWN = struct.pack("!i", -2)
-_SIZES = struct.Struct("!II")
 
 
-@dataclass
-class Handoff:
+class Handoff(NamedTuple):
+    """It comes with Spark's socket, and with a lifeline: Spark cancels by killing the front."""
+
     task: int
     stage: int
     broadcasts: dict[int, str]
     replay: bytes
-    spark_socket: int
-    lifeline: int  # breaks when the front dies, which is how Spark cancels a task
 
-    def send(self, connection: socket.socket) -> None:
-        facts = json.dumps([self.task, self.stage, list(self.broadcasts.items())]).encode()
-        sizes = _SIZES.pack(len(facts), len(self.replay))
-        socket.send_fds(connection, [sizes], [self.spark_socket, self.lifeline])
-        connection.sendall(facts + self.replay)
 
-    @classmethod
-    def receive(cls, connection: socket.socket) -> "Handoff | None":
-        sizes, descriptors, _, _ = socket.recv_fds(connection, _SIZES.size, 2)
-        if not descriptors:
-            return None
-        facts_size, replay_size = _SIZES.unpack(sizes)
-        with connection.makefile("rb") as stream:
-            facts, replay = stream.read(facts_size), stream.read(replay_size)
-        if len(replay) < replay_size:
-            return None
-        task, stage, broadcasts = json.loads(facts)
-        return cls(task, stage, dict(broadcasts), replay, *descriptors)
+class Status(enum.Enum):
+    """A worker answers STARTED, and later one of the others, whose values are exit codes."""
+
+    STARTED = -1  # until the front reads this, the task is untouched and may go to another worker
+    FINISHED = 0
+    FAILED = 1
+    CUT_SHORT = 2  # it left input unread
+
+
+ToWorker = Link[Handoff, Status]
+ToFront = Link[Status, Handoff]
 
 
 def refusal(error: BaseException) -> bytes:

@@ -54,3 +54,10 @@ class StageUsage:
 class Usage(NamedTuple):
     stages: list[StageUsage]
     samples: dict[str, list[Sample]]  # by UUID, oldest first
+
+
+class Findings(NamedTuple):
+    """The answer to any Question. What was not asked for is empty."""
+
+    memories: dict[str, Memory]  # by UUID
+    usage: Usage = Usage([], {})

@@ -2,23 +2,22 @@
 
 import contextlib
 import os
-import pickle
-import select
 import signal
 import socket
 import sys
 import time
 from collections.abc import Iterable
 
-from spark_gpu_bind import logs, processes, settings
+from spark_gpu_bind import links, logs, processes, settings
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.executor import failed_gpus, identity
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.sampling.cards import Cards
 from spark_gpu_bind.executor.sampling.holds import Holds
 from spark_gpu_bind.executor.sampling.metrics import GpuFigures, MetricsFile
-from spark_gpu_bind.executor.sampling.records import Question, Sample
+from spark_gpu_bind.executor.sampling.records import Findings, Question, Sample
 from spark_gpu_bind.executor.sampling.usage import UsageTotals
+from spark_gpu_bind.links import Link
 
 PERIOD_SECONDS, HEALTH_SECONDS = 0.5, 10.0
 SHARE_OF_A_CORE = 0.005  # where a look costs more, as with a slow NVML, the period grows
@@ -29,8 +28,6 @@ log = logs.logger(__name__)
 def serve(listener: socket.socket, jvm: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     jvm_start, sampler, due = processes.start_time(jvm), _Sampler(jvm), 0.0
-    poller = select.poll()
-    poller.register(listener, select.POLLIN)
     # Spark removes the folder when the session stops, which on local[N] the JVM outlives.
     with contextlib.closing(sampler), contextlib.suppress(FileNotFoundError):
         while processes.start_time(jvm) == jvm_start and sampler.folder.path.exists():
@@ -40,8 +37,7 @@ def serve(listener: socket.socket, jvm: int) -> None:
                 affordable = (time.process_time() - before) / SHARE_OF_A_CORE
                 period = min(max(affordable, PERIOD_SECONDS), _LONGEST_PERIOD_SECONDS)
                 due = time.monotonic() + period
-            if poller.poll(min(max(due - time.monotonic(), 0), 1) * 1000):
-                sampler.attend(listener.accept()[0])
+            sampler.attend(links.accept(listener, min(max(due - time.monotonic(), 0), 1)))
 
 
 class _Sampler:
@@ -69,29 +65,27 @@ class _Sampler:
         if self._metrics:
             self._publish(self._metrics, samples, [uuid for _, uuid in self._holds.running])
 
-    def attend(self, connection: socket.socket) -> None:
-        connection.settimeout(1)
-        # Whoever only checks that the sampler lives asks nothing.
-        with connection, contextlib.suppress(EOFError, ConnectionError, TimeoutError):
-            with connection.makefile("rb") as stream:
-                question = pickle.load(stream)
-            connection.sendall(pickle.dumps(self._answer(question)))
+    def attend(self, client: Link[Findings, Question] | None) -> None:
+        if client:
+            # Whoever only checks that the sampler lives asks nothing.
+            with client, contextlib.suppress(EOFError, TimeoutError):
+                client.send(self._answer(client.receive(seconds=1)), seconds=1)
 
     def close(self) -> None:
         if self._metrics:
             self._metrics.remove()
 
-    def _answer(self, question: Question) -> object:
+    def _answer(self, question: Question) -> Findings:
         match question.topic:
             case "memory":
                 found = {uuid: self._cards.memory(uuid) for uuid in question.uuids}
-                return {uuid: memory for uuid, memory in found.items() if memory}
+                return Findings({uuid: memory for uuid, memory in found.items() if memory})
             case "health":
                 self._check_health(question.uuids)
-                return None
+                return Findings({})
             case "usage":
                 self.look()
-                return self._totals.usage()
+                return Findings({}, self._totals.usage())
 
     def _gpus(self, uuids: Iterable[str]) -> list[Gpu]:
         wanted = set(uuids)

@@ -6,7 +6,6 @@ import faulthandler
 import json
 import os
 import queue
-import select
 import socket
 import sys
 import threading
@@ -33,7 +32,7 @@ os.register_at_fork(after_in_child=lambda: _active.disown_connection() if _activ
 class Reporter:
     def __init__(self, endpoint: channel.Endpoint, rank: int, timeout: float) -> None:
         self.pid = os.getpid()
-        self._connection = channel.connect(endpoint)
+        self._link = channel.connect(endpoint)
         self._timeout = timeout
         self._sending = threading.RLock()
         self._stopping = threading.Event()
@@ -44,24 +43,27 @@ class Reporter:
 
     @property
     def connected(self) -> bool:
-        return self._connection is not None
+        return self._link is not None
 
     def send(self, message: Message) -> None:
         if not isinstance(message, Heartbeat):
             self.note_activity()
-        if self._connection:
-            with self._sending, contextlib.suppress(OSError):
-                self._connection.sendall(messages.encode(message))
+        if self._link:
+            with self._sending, contextlib.suppress(EOFError, OSError):
+                self._link.send(message)
 
     def relay(self, data: bytes) -> None:
         """Hand `data` to the function that `launch` was given as `on_relay`."""
-        self.send(messages.Relay(base64.b64encode(data).decode()))
+        try:
+            self.send(messages.Relay(base64.b64encode(data).decode()))
+        except ValueError as error:
+            log.warning("A checkpoint is too large to reach the driver, and is lost. %s", error)
 
     def all_gather(self, value: Json, world_size: int) -> list[Json]:
         text = json.dumps(value)
         if world_size == 1:
             return [json.loads(text)]
-        if self._connection:
+        if self._link:
             self.send(messages.Gather(value))
             if (values := self._answers.get().values) is not None:
                 return values
@@ -69,7 +71,7 @@ class Reporter:
 
     def let_peers_finish(self, seconds: float) -> None:
         """Wait until every rank has called this, or for `seconds`."""
-        if self._connection:
+        if self._link:
             self.send(messages.Returning())
             with contextlib.suppress(queue.Empty):
                 self._answers.get(timeout=seconds)
@@ -85,16 +87,16 @@ class Reporter:
         )
         output.finish_lines()
         self.send(failed)
-        if self._connection:  # stay alive, so that no peer's lost connection is taken for the cause
+        if self._link:  # stay alive, so that no peer's lost connection is taken for the cause
             time.sleep(_AWAIT_STOP_SECONDS)
         return failed
 
     def disown_connection(self) -> None:
         """In a forked child, which would hide the rank's death by keeping it open."""
-        if self._connection:
+        if self._link:
             faulthandler.disable()
-            self._connection.close()
-            self._connection = None
+            self._link.close()
+            self._link = None
 
     def note_activity(self) -> None:
         self._last_activity = time.monotonic()
@@ -105,8 +107,8 @@ class Reporter:
         watcher = threading.Thread(target=self._watch, daemon=True)
         watcher.start()
         _active = self
-        if self._connection:
-            faulthandler.enable(self._connection.fileno(), all_threads=False)
+        if self._link:
+            faulthandler.enable(self._link.fileno(), all_threads=False)
         try:
             with output.copied_to(lambda line: self.send(messages.Log(line))):
                 yield
@@ -114,13 +116,12 @@ class Reporter:
         finally:
             _active = None
             self._stopping.set()
-            if self._connection:
+            if self._link:
                 faulthandler.disable()
-                with contextlib.suppress(OSError):
-                    self._connection.shutdown(socket.SHUT_RDWR)
+                self._link.cut()
             watcher.join()
-            if self._connection:
-                self._connection.close()
+            if self._link:
+                self._link.close()
 
     def _watch(self) -> None:
         stack: list[frames.Frame] = []
@@ -130,7 +131,7 @@ class Reporter:
             idle, place = time.monotonic() - self._last_activity, frames.users_place(stack)
             waiting = frames.waits_for_peers(stack)
             self.send(Heartbeat(idle, place, waiting, output.unfinished_lines()))
-            if not self._connection and idle > self._timeout + _UNWATCHED_GRACE_SECONDS:
+            if not self._link and idle > self._timeout + _UNWATCHED_GRACE_SECONDS:
                 print(f"Stalled for {idle:.0f} s at:\n{place}", file=sys.stderr)
                 break
         if not self._stopping.is_set():
@@ -138,15 +139,12 @@ class Reporter:
             os._exit(1)  # a collective cannot be interrupted, and the GPU must be freed
 
     def _driver_hung_up(self) -> bool:
-        if self._connection is None:
+        if self._link is None:
             return self._stopping.wait(HEARTBEAT_SECONDS)
-        poller = select.poll()
-        poller.register(self._connection, select.POLLIN)
-        if not poller.poll(HEARTBEAT_SECONDS * 1000):
+        if not self._link.is_ready(HEARTBEAT_SECONDS):
             return False
-        # The driver speaks only to answer, so no read takes more than one line.
-        with contextlib.suppress(OSError, ValueError), self._connection.makefile("rb") as stream:
-            if isinstance(answer := messages.decode(stream.readline()), Gathered):
+        with contextlib.suppress(EOFError, OSError):
+            if isinstance(answer := self._link.receive(), Gathered):
                 self._answers.put(answer)
                 return False
         return True

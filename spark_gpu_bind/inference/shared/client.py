@@ -1,11 +1,10 @@
 """The Runner of a shared model. It opens no context."""
 
 import contextlib
-import functools
 import itertools
 import queue
 import sys
-from typing import Any
+from collections.abc import Sequence
 
 from pyspark import TaskContext
 
@@ -17,10 +16,13 @@ from spark_gpu_bind.executor.decorator import gpus_to_share
 from spark_gpu_bind.executor.resident import Resident
 from spark_gpu_bind.executor.task_gpus import TaskGpus
 from spark_gpu_bind.helpers import HelperError
-from spark_gpu_bind.inference.contracts import Runner
+from spark_gpu_bind.inference.arguments import Arguments, Packed
+from spark_gpu_bind.inference.contracts import Answer, Runner, Scorer
+from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.model import LocalRunner
-from spark_gpu_bind.inference.parcels import Link, Parcel
-from spark_gpu_bind.inference.shared import Opening
+from spark_gpu_bind.inference.parcels import Parcel
+from spark_gpu_bind.inference.shared import Opening, Reply, Request, ToServer
+from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.spark.job_files import JobFiles
 
 _SERVER = "spark_gpu_bind.inference.shared.server:serve"
@@ -28,7 +30,8 @@ _ATTEMPTS = 5  # a process can end as idle just as a task finds it, or for anoth
 log = logs.logger(__name__)
 
 
-def shared_runner(scorer: Any, on_gpu: bool, may_lease: bool) -> Runner:
+def shared_runner(scorer: Scorer, on_gpu: bool, may_lease: bool) -> Runner:
+    assert isinstance(scorer, UserModel)
     if (given := gpus_to_share(may_lease) if on_gpu else TaskGpus()) is None:
         log.info("The task holds an exclusive GPU by itself, so its own worker loads the model.")
         return LocalRunner(scorer, on_gpu, may_lease)
@@ -38,7 +41,7 @@ def shared_runner(scorer: Any, on_gpu: bool, may_lease: bool) -> Runner:
 class _SharedRunner:
     width = 2  # so that one batch is staged while the one before is on the device
 
-    def __init__(self, scorer: Any, given: TaskGpus) -> None:
+    def __init__(self, scorer: UserModel, given: TaskGpus) -> None:
         devices = (Device(gpu.uuid, given.addresses[0], 0, gpu.name) for gpu in given.gpus)
         self.device, self.target, self.most_rows = next(devices, CPU), NumpyFormat(CPU), sys.maxsize
         resident = Resident(given.gpus, given.addresses, _SERVER)
@@ -53,18 +56,32 @@ class _SharedRunner:
             self._done.callback(line.close)
 
     def load(self) -> None:
-        self.most_rows = min(self.run([]) for _ in range(self.width))  # on each line in turn
+        replies = [self._ask([])[0] for _ in range(self.width)]  # on each line in turn
+        self.most_rows = min(reply.most_rows for reply in replies)
 
-    def gather(self, pieces: list[Any]) -> list[Parcel]:
-        runs = itertools.groupby(pieces, lambda piece: isinstance(piece, Parcel))
-        return [each for packed, run in runs for each in (run if packed else [Parcel.of([*run])])]
+    def gather(self, pieces: list[Packed | Arguments]) -> list[Packed]:
+        """Preparers have packed theirs, but not those that a search for a bad row left."""
+        parcels: list[Packed] = []
+        for is_packed, run in itertools.groupby(pieces, lambda piece: isinstance(piece, Parcel)):
+            if is_packed:
+                parcels += (piece for piece in run if isinstance(piece, Parcel))
+            else:
+                parcels.append(Packed.of([piece for piece in run if isinstance(piece, Arguments)]))
+        return parcels
 
-    def run(self, gathered: list[Parcel]) -> Any:
+    def run(self, gathered: list[Packed]) -> Answer | Fault:
+        reply, answers = self._ask(gathered)
+        return reply.problem if isinstance(reply.problem, Fault) else answers[0].open()
+
+    def _ask(self, parcels: Sequence[Packed]) -> tuple[Reply, list[Parcel[Answer]]]:
         line = self._free.get()
         try:
-            return line.ask(self.most_rows, gathered)
+            reply, descriptors = line.ask(self.most_rows, [each.descriptor for each in parcels])
         finally:
             self._free.put(line)
+        if isinstance(reply.problem, Exception):
+            raise reply.problem
+        return reply, list(map(Parcel, descriptors))
 
     def close(self) -> None:
         self._done.close()
@@ -75,18 +92,16 @@ class _Line:
 
     def __init__(self, resident: Resident, opening: Opening) -> None:
         self._resident, self._opening = resident, opening
-        self._link: Link | None = None
+        self._link: ToServer | None = None
         self._closed = False
 
-    def ask(self, most_rows: int, parcels: list[Parcel]) -> Any:
+    def ask(self, most_rows: int, parcels: list[int]) -> tuple[Reply, list[int]]:
         for _ in range(_ATTEMPTS):
             if link := self._link or self._connect():
                 try:
-                    link.send((None if self._link else self._opening, most_rows), parcels)
+                    link.send(Request(None if self._link else self._opening, most_rows), parcels)
                     self._link = link
-                    if isinstance(reply := link.receive()[0], Exception):
-                        raise reply
-                    return reply
+                    return link.receive_with_descriptors()
                 except EOFError:
                     self._link = None
                     if self._closed or self._resident.cause_of_death(self._entry):
@@ -98,15 +113,15 @@ class _Line:
             f"task. Spark's retry starts a new one. {self._resident.cause_of_death(self._entry)}"
         )
 
-    def _connect(self) -> Link | None:
+    def _connect(self) -> ToServer | None:
+        link: ToServer | None
         try:
-            self._entry, end = self._resident.connect()
+            self._entry, link = self._resident.connect()
         except HelperError as error:
             raise ScoringError(
                 f"The shared model's process did not start: {error}. See the executor's stderr, "
                 "and check the host's process and memory limits."
             ) from None
-        link = end and Link(end, functools.partial(getattr, self._entry, "alive"))
         with contextlib.suppress(EOFError):
             return link if link and link.receive() and not self._closed else None
         return None

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import queue
-import select
 import threading
 import time
 from collections.abc import Callable
@@ -11,17 +10,17 @@ from concurrent import futures
 from concurrent.futures import Future
 from typing import TypeVar
 
-from spark_gpu_bind import settings
+from spark_gpu_bind import links, settings
 from spark_gpu_bind.binding.assignment import CPU, assignment
 from spark_gpu_bind.errors import CudaError
 from spark_gpu_bind.executor.resident import Duty
 from spark_gpu_bind.inference import failures
-from spark_gpu_bind.inference.arguments import unpacked
+from spark_gpu_bind.inference.arguments import Packed, unpacked
 from spark_gpu_bind.inference.contracts import Answer
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.model import Model, model_of
-from spark_gpu_bind.inference.parcels import Link, Parcel
-from spark_gpu_bind.inference.shared import Opening
+from spark_gpu_bind.inference.parcels import Parcel
+from spark_gpu_bind.inference.shared import Opening, Reply, Request, ToClient
 from spark_gpu_bind.inference.shared.waiting import WaitingBatches
 
 _POLL_SECONDS = 0.1
@@ -48,8 +47,8 @@ class _Server:
         idle_seconds, last_used = settings.load().idle_seconds, time.monotonic()
         clients: list[threading.Thread] = []
         while time.monotonic() - last_used < idle_seconds and not self._duty.is_over():
-            if select.select([self._duty.listener], [], [], _POLL_SECONDS)[0]:
-                link = Link(self._duty.listener.accept()[0])
+            link: ToClient | None = links.accept(self._duty.listener, _POLL_SECONDS)
+            if link:
                 clients.append(threading.Thread(target=self._attend, args=[link], daemon=True))
                 clients[-1].start()
             if clients := [client for client in clients if client.is_alive()]:
@@ -68,23 +67,24 @@ class _Server:
                 raise error if isinstance(error, CudaError) else broken from None
             return failures.portable(error, "The shared model")
 
-    def _attend(self, link: Link) -> None:
+    def _attend(self, link: ToClient) -> None:
         with contextlib.suppress(EOFError), contextlib.ExitStack() as using:
-            link.send("welcome")
-            (opening, most_rows), parcels = link.receive()
+            link.send(Reply())
+            (opening, most_rows), parcels = _receive(link)
+            assert opening
             self._work.put(functools.partial(self._open, opening, link, loading := Future[Model]()))
             using.callback(loading.add_done_callback, functools.partial(_release, link))
             try:
                 model = _await(loading, link)
                 while True:
                     model.most_rows = min(model.most_rows, most_rows)
-                    link.send(self._score(link, model, opening, parcels) or model.most_rows)
+                    _reply(link, model, self._score(link, model, opening, parcels))
                     del parcels
-                    (_, most_rows), parcels = link.receive()
+                    (_, most_rows), parcels = _receive(link)
             except Exception as error:
-                link.send(failures.portable(error, "The shared model"))
+                link.send(Reply(problem=failures.portable(error, "The shared model")))
 
-    def _open(self, opening: Opening, link: Link, loading: Future[Model]) -> None:
+    def _open(self, opening: Opening, link: ToClient, loading: Future[Model]) -> None:
         if loading.set_running_or_notify_cancel():
             opening.files.adopt()
             model = self._on_behalf(
@@ -96,7 +96,7 @@ class _Server:
             loading.set_result(model)
 
     def _score(
-        self, link: Link, model: Model, opening: Opening, parcels: list[Parcel]
+        self, link: ToClient, model: Model, opening: Opening, parcels: list[Packed]
     ) -> Answer | Fault | None:
         for may_merge in (True, False):
             answers = []
@@ -114,12 +114,25 @@ class _Server:
         return Answer.joined(answers) if answers else None
 
 
-def _release(link: Link, loading: Future[Model]) -> None:
+def _receive(link: ToClient) -> tuple[Request, list[Packed]]:
+    request, descriptors = link.receive_with_descriptors()
+    return request, list(map(Parcel, descriptors))
+
+
+def _reply(link: ToClient, model: Model, outcome: Answer | Fault | None) -> None:
+    if isinstance(outcome, Answer):
+        parcel = Parcel[Answer].of(outcome)
+        link.send(Reply(model.most_rows), [parcel.descriptor])
+    else:
+        link.send(Reply(model.most_rows, outcome))
+
+
+def _release(link: ToClient, loading: Future[Model]) -> None:
     if not (loading.cancelled() or loading.exception()):
         loading.result().users.remove(link)
 
 
-def _await(work: Future[T], link: Link) -> T:
+def _await(work: Future[T], link: ToClient) -> T:
     while not futures.wait([work], _POLL_SECONDS).done:
         if link.is_cut():
             work.cancel()

@@ -10,7 +10,6 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection, Pipe
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.masks import MASK
 from spark_gpu_bind.errors import GpuBindError, NoGpuError
-from spark_gpu_bind.helpers import Helper, HelperError
+from spark_gpu_bind.helpers import Helper, HelperError, requests
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.predict.prediction import CONTRIBUTIONS, LEAVES, RAW, VALUE
 
@@ -97,9 +96,8 @@ class _InHelper:
             if helper is None or helper.process.poll() is not None:
                 helper = self._start()
             try:
-                self._requests.send(request)
-                answer = helper.answer()
-            except (HelperError, BrokenPipeError) as error:
+                answer = helper.ask(request)
+            except HelperError as error:
                 raise GpuBindError(
                     f"The process that keeps XGBoost off the GPUs failed: {error}. If memory ran "
                     f"out, lower batch_size. With an empty {MASK}, predict needs no such process."
@@ -111,19 +109,15 @@ class _InHelper:
 
     def _start(self) -> "Helper[Scores | Exception]":
         self._stop()
-        theirs, self._requests = Pipe(duplex=False)
-        with theirs:
-            work = functools.partial(_serve, self._saved, theirs.fileno())
-            helper = Helper(work, {MASK: ""}, descriptors=[theirs.fileno()])
-        self._stop = weakref.finalize(self, helper.__exit__)
+        helper = Helper(functools.partial(_serve, self._saved), {MASK: ""})
+        self._stop = weakref.finalize(self, helper.close)
         return helper
 
 
-def _serve(saved: bytes, descriptor: int) -> Iterator[Scores | Exception]:
+def _serve(saved: bytes) -> Iterator[Scores | Exception]:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group
-    requests, booster = Connection(descriptor, writable=False), _Here(saved)
-    while True:
-        request = requests.recv()
+    booster = _Here(saved)
+    for request, _ in requests(Request):
         try:
             yield booster(request)
         except Exception as error:
