@@ -1,13 +1,16 @@
 # PYTHON makes the environment; EXTRA (cu12, cu13 or cpu) overrides the choice from the driver.
 PYTHON ?= python3
 VENV ?= .venv
-export PYTHON VENV EXTRA
+# The number of pytest's processes. With 0, it runs the tests itself.
+WORKERS ?= 2
+export PYTHON VENV EXTRA WORKERS
 # uv installs no bytecode, and without it each of the tests' many processes would compile pandas.
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = $(VENV)/bin/python -m pytest
-TWO_AT_ONCE = -n 2 --dist loadfile
+TORCH_PYTEST = $(VENV)-torch/bin/python -m pytest
+BY_FILE = -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo lint dev-environment torch-environment shared-classes
+.PHONY: demo lint dev-environment torch-environment shared-classes torch-classes
 .PHONY: test test-slow test-torch test-clusters test-gpu test-versions test-extras test-thorough
 
 demo:
@@ -24,22 +27,24 @@ torch-environment:
 shared-classes: dev-environment
 	@$(VENV)/bin/python scripts/share-classes.py
 
+torch-classes: torch-environment
+	@$(VENV)-torch/bin/python scripts/share-classes.py
+
 test: shared-classes
-	$(PYTEST) $(TWO_AT_ONCE)
+	$(PYTEST) $(BY_FILE)
 
 test-slow: shared-classes
-	$(PYTEST) $(TWO_AT_ONCE) -m 'slow and not (hardware or cluster or torch or thorough)'
+	$(PYTEST) $(BY_FILE) -m 'slow and not (hardware or cluster or torch or thorough)'
 
-test-torch: torch-environment
-	$(VENV)-torch/bin/python -m pytest $(TWO_AT_ONCE) -m 'torch and not (hardware or cluster)'
+test-torch: torch-classes
+	$(TORCH_PYTEST) $(BY_FILE) -m 'torch and not (hardware or cluster or thorough)'
 
-test-clusters: dev-environment torch-environment
-	$(PYTEST) -m 'cluster and not (hardware or torch or thorough)'
-	$(VENV)-torch/bin/python -m pytest -m 'cluster and torch'
+test-clusters: torch-classes
+	$(TORCH_PYTEST) -m 'cluster and not (hardware or thorough)'
 
-test-thorough: shared-classes
-	$(PYTEST) -m 'thorough and not hardware'
-	THOROUGH=1 scripts/test-versions.sh 'pyspark==4.0.*' 'pyspark==4.1.*' 'pyspark==4.2.*'
+test-thorough: shared-classes torch-classes
+	$(TORCH_PYTEST) -m 'thorough and not hardware'
+	THOROUGH=1 scripts/test-versions.sh
 
 test-gpu:
 	@scripts/environment.sh dev,dev-torch

@@ -1,5 +1,6 @@
 """Save the classes that a Spark job loads, beside PySpark. Test JVMs map them, and start sooner."""
 
+import fcntl
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from spark_gpu_bind.testing.cluster import QUICK_JVM
 
 ARCHIVE = Path(pyspark.__file__).with_name(f"classes-{pyspark.__version__}.jsa")
 
+fcntl.flock(os.open(ARCHIVE.parent, os.O_RDONLY), fcntl.LOCK_EX)  # CI runs two targets at once
 if not ARCHIVE.exists():
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     partial = ARCHIVE.with_suffix(".partial")

@@ -2,6 +2,7 @@
 # Repeat the tests that depend on a library's version: those marked `versions` on each older Spark,
 # and those marked `xgboost_versions` on the oldest and the newest XGBoost.
 # Arguments such as "pyspark==3.5.*" choose some. With --install-only first, no test runs.
+# THOROUGH=1 runs every marked test on every version.
 set -eu
 cd "$(dirname "$0")/.."
 usual_venv=${VENV:-.venv}
@@ -34,16 +35,21 @@ for requirement in "$@"; do
     pyspark*) marker=versions ;;
     *) marker=xgboost_versions ;;
     esac
-    # 3.5 runs them all. Those between it and the newest differ in the hook's protocol and the
-    # rows' layout; THOROUGH=1 runs the rest on them too.
-    case "$requirement${THOROUGH:+ whole}" in
-    pyspark==4.?.\*) folders="tests/executor/test_hook.py tests/data" ;;
-    *) folders=tests ;;
-    esac
+    left_out='hardware or cluster or torch' files=tests
+    if [ -z "${THOROUGH:-}" ]; then
+        left_out="$left_out or thorough"
+        # The Sparks between the oldest and the newest differ from both in the hook's protocol,
+        # and in the classes that our Java uses.
+        case "$requirement" in
+        pyspark==4.*) files='tests/executor/test_hook.py tests/data/test_packing.py' ;;
+        esac
+    fi
     echo "== $requirement"
     path=$(realpath "$folder")
-    PYTHONPATH=$path "$VENV/bin/python" scripts/share-classes.py || failed="$failed $requirement"
-    PYTHONPATH=$path "$VENV/bin/python" -m pytest -q -n 2 --dist loadfile $folders \
-        -m "$marker and not (hardware or cluster or torch)" || failed="$failed $requirement"
+    if [ "$files" = tests ]; then # the archive costs more than it saves for a few JVMs
+        PYTHONPATH=$path "$VENV/bin/python" scripts/share-classes.py || failed="$failed $requirement"
+    fi
+    PYTHONPATH=$path "$VENV/bin/python" -m pytest -q $files -m "$marker and not ($left_out)" \
+        -n "${WORKERS:-2}" --dist loadfile --no-loadscope-reorder || failed="$failed $requirement"
 done
 [ -z "$failed" ] || { echo "Failed on:$failed" >&2 && exit 1; }

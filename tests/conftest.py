@@ -19,9 +19,17 @@ os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 # From scripts/share-classes.py. A JVM that cannot use it ignores it.
 CLASSES = Path(pyspark.__file__).with_name(f"classes-{pyspark.__version__}.jsa")
 if CLASSES.exists() and shlex.quote(str(CLASSES)) == str(CLASSES):  # scripts split JVM options
-    sharing = f" -Xlog:disable -XX:SharedArchiveFile={CLASSES}"
+    sharing = f" -Xlog:disable -XX:MetaspaceSize=256m -XX:SharedArchiveFile={CLASSES}"
     spark_gpu_bind.testing.cluster.QUICK_JVM += sharing
-    os.environ.setdefault("SPARK_SUBMIT_OPTS", sharing)  # for drivers in child programs
+# For drivers in child programs, such as a Spark Connect server.
+os.environ.setdefault("SPARK_SUBMIT_OPTS", spark_gpu_bind.testing.cluster.QUICK_JVM)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """XGBoost's files stay together, to share one session. Quick files go last, to fill the gaps."""
+    with_spark = {item.path for item in items if {"spark", "cluster"} & set(item.fixturenames)}
+    items.sort(key=lambda item: (item.path.parent.name != "xgb", item.path not in with_spark))
 
 
 def pytest_collection_finish():

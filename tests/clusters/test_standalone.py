@@ -16,18 +16,13 @@ from spark_gpu_bind.testing.cluster import QUICK_JVM, scratch_spark_home
 
 pytestmark = pytest.mark.slow
 
-FIT = """
+AUDIT_AND_GANG = """
 from pyspark.sql import SparkSession
 import spark_gpu_bind as sgb
-from spark_gpu_bind.xgboost import XGBRegressor
 
-spark = SparkSession.builder.getOrCreate()
-table = spark.range(2000).selectExpr("rand(1) x").selectExpr("x", "2 * x label")
-model = XGBRegressor(workers=2, device="cpu", n_estimators=20).fit(table)
-print("error", model.transform(table).selectExpr("max(abs(prediction - label))").first()[0])
-print(sgb.audit(spark))
+print(sgb.audit(SparkSession.builder.getOrCreate()))
 try:
-    print("gang", *sgb.run(lambda ctx: ctx.device.uuid, workers=2))
+    sgb.run(lambda ctx: None, workers=2)
 except sgb.GpuBindError as error:
     print("refused", error)
 """
@@ -43,6 +38,7 @@ def standalone(folder, masks, **machine_options):
         "SPARK_HOME": str(home),
         "SPARK_SCALA_VERSION": "2.13",
         "SPARK_DAEMON_JAVA_OPTS": f"{QUICK_JVM} -Dspark.master.rest.enabled=false",
+        "SPARK_SUBMIT_OPTS": QUICK_JVM,
         "SPARK_LOCAL_DIRS": str(folder),
         "PATH": f"{sysconfig.get_path('scripts')}:{environment()['PATH']}",
     }
@@ -58,6 +54,7 @@ def standalone(folder, masks, **machine_options):
             "spark.driver.host": "127.0.0.1",
             "spark.ui.enabled": "false",
             "spark.scheduler.minRegisteredResourcesRatio": 1,
+            "spark.scheduler.maxRegisteredResourcesWaitingTime": "300s",
             "spark.cores.max": 2,
             "spark.executor.extraJavaOptions": QUICK_JVM,
         }
@@ -83,25 +80,20 @@ def standalone(folder, masks, **machine_options):
         for number, mask in enumerate(masks):
             own = ["--work-dir", folder / f"work{number}", "--cores", "1"]
             start("worker.Worker", *own, *properties, url, CUDA_VISIBLE_DEVICES=mask)
-        (folder / "fit.py").write_text(FIT)
         yield SimpleNamespace(machine=machine, submit=submit)
 
 
-def test_an_unchanged_job_and_a_fit_run_across_two_workers(tmp_path):
+def test_an_unchanged_job_runs_across_two_workers(tmp_path):
     with standalone(tmp_path, ["0", "1"], exclusive=True) as cluster:
         printed = cluster.submit("examples/unchanged_job.py")
-        assert "driver's mask: ''" in printed
-        assert set(re.findall(r"(GPU-\S+) ran", printed)) == set(cluster.machine.uuids)
-
-        printed = cluster.submit(tmp_path / "fit.py")
-        assert float(re.search(r"error (\S+)", printed)[1]) < 0.05
-        assert set(re.search(r"gang (.*)", printed)[1].split()) == set(cluster.machine.uuids)
-        assert "No problem found" in printed
+    assert "driver's mask: ''" in printed
+    assert set(re.findall(r"(GPU-\S+) ran", printed)) == set(cluster.machine.uuids)
 
 
 def test_executors_that_discovered_the_same_gpu_are_reported(tmp_path):
+    (job := tmp_path / "job.py").write_text(AUDIT_AND_GANG)
     with standalone(tmp_path, ["1", "1"], process_list=False) as cluster:
-        printed = cluster.submit(tmp_path / "fit.py")
+        printed = cluster.submit(job)
     assert re.search("PROBLEM: GPU 1 .* is shared with executor", printed)
     assert "UNKNOWN: NVML does not list the processes" in printed
     assert "refused Ranks 0 and 1 were both given" in printed

@@ -80,6 +80,7 @@ def test_client_mode_with_a_packed_environment(node, archive):
     check_everything(node, seen, f"{HDFS}/models/client")
 
 
+@pytest.mark.thorough
 def test_cluster_mode_with_a_packed_environment(node, archive):
     packed = {
         "spark.pyspark.python": "./environment/bin/python",

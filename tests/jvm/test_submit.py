@@ -102,6 +102,7 @@ def assert_masked(result, machine):
         assert machine.opened_by(task["pid"]) == {task["task"]} == {task["native"]}
 
 
+@pytest.mark.thorough
 def test_without_the_settings_the_driver_takes_gpu_0_and_native_threads_fail(standalone, touch_jar):
     result = last_json(standalone.submit([], "--class", "Touch", touch_jar, 2))
     assert result["driver"] == standalone.machine.uuids[0]
@@ -113,6 +114,7 @@ def test_a_java_job_in_client_mode(standalone, touch_jar):
     assert_masked(last_json(done), standalone.machine)
 
 
+@pytest.mark.thorough
 def test_a_java_job_in_cluster_mode(standalone, touch_jar, tmp_path):
     result = tmp_path / "result.json"
     arguments = ["--deploy-mode", "cluster", "--class", "Touch", touch_jar, 2, result]
@@ -130,5 +132,6 @@ def test_configure_guards_a_jvm_that_spark_submit_has_started(standalone, touch_
 
 def test_a_launcher_that_the_hosts_lack_fails_the_job(standalone, touch_jar):
     absent = {"spark.gpuBind.launcher": "/not/installed"}
+    absent["spark.scheduler.maxRegisteredResourcesWaitingTime"] = "1s"  # none will register
     done = standalone.submit(["--jvm"], "--class", "Touch", touch_jar, 2, check=False, **absent)
     assert done.returncode and "Its launcher, /not/installed/bin/java, did not run" in done.stderr
