@@ -25,7 +25,12 @@ if TYPE_CHECKING:
 
 # OneVsRest passes weights on only to a HasWeightCol.
 class _XGBEstimator(
-    EstimatorKeywords, Parameters, Estimator[XGBModel], HasWeightCol, MLWritable, MLReadable[Any]
+    EstimatorKeywords,
+    Parameters,
+    Estimator[XGBModel],
+    HasWeightCol,
+    MLWritable,
+    MLReadable["_XGBEstimator"],
 ):
     task: ClassVar[Task]
     _left_out: tuple[str, ...] = ()  # of the saved form that this was loaded from
@@ -40,7 +45,7 @@ class _XGBEstimator(
         self, dataset: DataFrame, params: "Sequence[ParamMap]", **values: object
     ) -> list[XGBModel]: ...
 
-    def fit(self, dataset: DataFrame, params: Any = None, **values: object) -> Any:
+    def fit(self, dataset: DataFrame, params: Any = None, **values: object) -> object:
         """Train a model. The input is evaluated once.
 
         Args:
@@ -121,14 +126,14 @@ class _XGBEstimator(
         return layout.Writer(files)
 
     @classmethod
-    def read(cls) -> layout.Reader[Any]:
+    def read(cls) -> layout.Reader["_XGBEstimator"]:
         """A reader, as in read().load(path), which raises ModelFileError for any other folder."""
 
         def restore(location: str, files: Files) -> _XGBEstimator:
             saved = layout.read_metadata(location, files)
             if not saved.class_name.endswith(f".{cls.__name__}"):
                 raise ModelFileError(f"{location} holds a {saved.class_name}. Use its load.")
-            estimator = cls(**saved.values)._resetUid(saved.uid)
+            estimator = cls().setParams(**saved.values)._resetUid(saved.uid)
             estimator._left_out = saved.left_out
             return estimator
 

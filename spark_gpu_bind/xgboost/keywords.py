@@ -1,21 +1,45 @@
 """The estimators' keywords. Their Params take their defaults and their meanings from here."""
 
+import functools
+import inspect
 import math
+import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal, ParamSpec
 
+import numpy as np
+from numpy.typing import NDArray
 from pyspark.sql import DataFrame
 
 from spark_gpu_bind.gang.network import Network
 from spark_gpu_bind.gang.options import DEFAULT_SLOT_WAIT_SECONDS, DEFAULT_TIMEOUT_SECONDS
 from spark_gpu_bind.storage.locations import PathLike
-from spark_gpu_bind.xgboost.signatures import keywords_of, setting_given_keywords
+
+if TYPE_CHECKING:
+    from xgboost import DMatrix
+
+Scores = NDArray[np.float32]
+Objective = Callable[[Scores, "DMatrix"], tuple[NDArray[np.floating], NDArray[np.floating]]]
+Metric = Callable[[Scores, "DMatrix"], tuple[str, float]]
+Keywords = ParamSpec("Keywords")
+
+
+def _setting_given_keywords(constructor: Callable[Keywords, None]) -> Callable[Keywords, None]:
+    """Send the caller's keywords to `setParams`: the body could not tell them from defaults."""
+
+    @functools.wraps(constructor)
+    def construct(*itself: Keywords.args, **given: Keywords.kwargs) -> None:
+        constructor(*itself, **given)
+        operator.methodcaller("setParams", **given)(itself[0])
+
+    return construct
 
 
 class EstimatorKeywords:
     """The constructor of XGBClassifier, XGBRegressor and XGBRanker."""
 
-    @setting_given_keywords
+    @_setting_given_keywords
     def __init__(
         self,
         *,
@@ -35,8 +59,8 @@ class EstimatorKeywords:
         sparse: bool | None = None,
         external_memory: bool | None = None,
         xgb_model: object = None,
-        obj: Callable[[Any, Any], tuple[Any, Any]] | None = None,
-        custom_metric: Callable[[Any, Any], Any] | None = None,
+        obj: Objective | None = None,
+        custom_metric: Metric | None = None,
         callbacks: object = None,
         extra_params: Mapping[str, object] | None = None,
         checkpoint_dir: PathLike | None = None,
@@ -132,7 +156,7 @@ class EstimatorKeywords:
             external_memory: Keep the matrix outside the GPU. By default, if it does not fit.
             xgb_model: An XGBModel to continue from, or anything that `from_booster` takes.
             obj: A custom objective, as for xgboost.train.
-            custom_metric: A custom metric, as for xgboost.train.
+            custom_metric: A custom metric, as for xgboost.train. It sees the rows of all ranks.
             callbacks: One or more xgboost.callback.TrainingCallback, run on every rank.
             extra_params: XGBoost parameters that are newer than this package.
             checkpoint_dir: A folder for checkpoints, to resume from after a lost rank.
@@ -212,5 +236,7 @@ class EstimatorKeywords:
         super().__init__()
 
 
-KEYWORDS = keywords_of(EstimatorKeywords.__init__)
+_PARAMETERS = inspect.signature(EstimatorKeywords.__init__).parameters
+KEYWORDS = {name: p.default for name, p in _PARAMETERS.items() if p.kind is p.KEYWORD_ONLY}
+MEANINGS = dict(re.findall(r"(?m)^ +(\w+): (.+)$", EstimatorKeywords.__init__.__doc__ or ""))
 BOOSTER_PARAMETERS = list(KEYWORDS)[list(KEYWORDS).index("objective") :]

@@ -6,10 +6,10 @@ import importlib.util
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
@@ -19,15 +19,16 @@ from spark_gpu_bind.errors import DeviceMismatchError, NoGpuError, PreflightErro
 from spark_gpu_bind.gang.placement import MISSING_NCCL
 
 if TYPE_CHECKING:
-    from xgboost import Booster
-    from xgboost.callback import TrainingCallback
+    from xgboost import Booster, DMatrix
 
 _FALLBACKS = r"(?s).*(mismatched devices|No visible GPU|Device is changed|not compiled with CUDA)"
 
 
-def xgboost() -> Any:
+def xgboost() -> ModuleType:
     """The module, imported now. Raises SettingError if it is absent or too old."""
-    library = import_library("xgboost", "Install spark-gpu-bind's cu12, cu13 or cpu extra.")
+    library: ModuleType = import_library(
+        "xgboost", "Install spark-gpu-bind's cu12, cu13 or cpu extra."
+    )
     require_version(library, (2, 1), "spark_gpu_bind.xgboost")
     return library
 
@@ -54,14 +55,6 @@ def load_booster(saved: bytes) -> "Booster":
         require_version(library, (3, 1), "A model that XGBoost 3.1 or newer saved")
     booster: Booster = library.Booster(model_file=bytearray(saved))
     return booster
-
-
-def load_named_booster(saved: bytes, names: Sequence[str]) -> "Booster":
-    """A Booster for users, which checks the names of the columns that it is given."""
-    booster = load_booster(saved)
-    from spark_gpu_bind.xgboost.named_booster import named  # it imports XGBoost
-
-    return named(booster, names)
 
 
 def array_format(device: Device) -> NumpyFormat:
@@ -105,18 +98,6 @@ def require_on(device: Device, booster: "Booster") -> None:
         )
 
 
-def staying_on(device: Device) -> "TrainingCallback":
-    """A training callback."""
-
-    class StayOnDevice(xgboost().callback.TrainingCallback):  # type: ignore[misc]
-        def after_iteration(self, model: "Booster", epoch: int, evals_log: object) -> bool:
-            if epoch == 0:  # left alone, it warns and trains on the CPU
-                require_on(device, model)
-            return False
-
-    return StayOnDevice()
-
-
 @contextlib.contextmanager
 def refusing_fallback(device: Device) -> Iterator[None]:
     """XGBoost only warns when it changes device, from a callback that cannot raise."""
@@ -144,22 +125,27 @@ def explaining_hidden_gpus() -> Iterator[None]:
         ) from None
 
 
-def stored_categories(booster: "Booster") -> list[list[object] | None]:
-    """For each feature, the pandas categories that the booster remembers; or nothing at all."""
-    if "c" not in (booster.feature_types or ()) or not hasattr(booster, "get_categories"):
-        return []  # XGBoost keeps them from version 3.1
-    stored = booster.get_categories(export_to_arrow=True)
-    pairs = () if stored.empty() else stored.to_arrow()
-    return [None if values is None else values.to_pylist() for _, values in pairs]
+def stored_categories(source: "Booster | DMatrix") -> dict[int, list[object]]:
+    """The pandas categories that it remembers, by column. XGBoost keeps them from version 3.1."""
+    if not hasattr(source, "get_categories") or source.get_categories().empty():
+        return {}
+    columns = enumerate(source.get_categories(export_to_arrow=True).to_arrow() or ())
+    return {slot: values.to_pylist() for slot, (_, values) in columns if values is not None}
+
+
+def with_categories_of(donor: "Booster | None", booster: "Booster") -> "Booster":
+    """A copy of `booster` that remembers the donor's categories, or none."""
+    model = json.loads(booster.save_raw("json"))
+    trees = model["learner"]["gradient_booster"]
+    trees = trees.get("gbtree", trees)["model"]
+    trees["cats"] = {key: [] for key in trees["cats"]}
+    if donor is not None:
+        given = json.loads(donor.save_raw("json"))
+        trees["cats"] = given["learner"]["gradient_booster"]["model"]["cats"]
+    return load_booster(json.dumps(model).encode())
 
 
 def load_for_category_codes(saved: bytes) -> "Booster":
     """A booster that remembers pandas categories refuses to train on their codes."""
     booster = load_booster(saved)
-    if not stored_categories(booster):
-        return booster
-    model = json.loads(booster.save_raw("json"))
-    trees = model["learner"]["gradient_booster"]
-    trees = trees.get("gbtree", trees)["model"]
-    trees["cats"] = {key: [] for key in trees["cats"]}
-    return load_booster(json.dumps(model).encode())
+    return with_categories_of(None, booster) if stored_categories(booster) else booster

@@ -24,7 +24,9 @@ except ModuleNotFoundError as error:
     raise SettingError("MLflow is not installed. Install spark-gpu-bind's mlflow extra.") from None
 
 
-def log_model(model: XGBModel, name: str = "model", **options: Any) -> Any:
+def log_model(
+    model: XGBModel, name: str = "model", **options: object
+) -> "mlflow.models.model.ModelInfo":
     """Log a model to the active MLflow run. `mlflow.pyfunc.load_model` loads it back.
 
     Args:
@@ -45,7 +47,7 @@ def log_model(model: XGBModel, name: str = "model", **options: Any) -> Any:
         return mlflow.pyfunc.log_model(name=name, **complete)
 
 
-def save_model(model: XGBModel, path: str | os.PathLike[str], **options: Any) -> None:
+def save_model(model: XGBModel, path: str | os.PathLike[str], **options: object) -> None:
     """Write a model to a new local folder, in MLflow's format.
 
     Args:
@@ -82,7 +84,7 @@ def load_model(uri: str | os.PathLike[str]) -> XGBModel:
 
 
 @contextlib.contextmanager
-def _pyfunc_options(model: XGBModel, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _pyfunc_options(model: XGBModel, given: Mapping[str, Any]) -> Iterator[dict[str, object]]:
     if not isinstance(model, XGBModel):
         raise SettingError(
             f"Give an XGBModel, not a {type(model).__name__}. After tuning, that is bestModel. A "
@@ -108,7 +110,7 @@ def _pyfunc_options(model: XGBModel, given: Mapping[str, Any]) -> Iterator[dict[
         yield options | {"loader_module": __name__, "data_path": str(folder)}
 
 
-def _signature(rows: pd.DataFrame, predicted: pd.DataFrame) -> Any:
+def _signature(rows: pd.DataFrame, predicted: pd.DataFrame) -> mlflow.models.ModelSignature:
     """MLflow only warns of types that it cannot describe, and the model then refuses all rows."""
     signature = mlflow.models.infer_signature(rows, predicted)
     zoned = any(isinstance(kind, pd.DatetimeTZDtype) for kind in rows.dtypes)
@@ -121,7 +123,7 @@ def _signature(rows: pd.DataFrame, predicted: pd.DataFrame) -> Any:
     return signature
 
 
-def _as_table(given: Any) -> Any:
+def _as_table(given: object) -> pd.DataFrame:
     """With no signature, MLflow's server hands over records or columns, with arrays for values."""
     if isinstance(given, list):
         return pd.DataFrame([_plain(row) if isinstance(row, dict) else row for row in given])
@@ -131,7 +133,7 @@ def _as_table(given: Any) -> Any:
     return pd.DataFrame(values if all(map(is_list_like, values.values())) else [values])
 
 
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
+def _plain(values: dict[str, object]) -> dict[str, object]:
     return {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in values.items()}
 
 
@@ -139,7 +141,7 @@ class _PythonFunction:
     def __init__(self, model: XGBModel) -> None:
         self._model = model
 
-    def predict(self, model_input: Any) -> Any:
+    def predict(self, model_input: object) -> pd.DataFrame:
         return self._model.predict(_as_table(model_input))
 
     def get_raw_model(self) -> XGBModel:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Self
 
 from pyspark.ml import Model
 from pyspark.ml.util import MLReadable, MLWritable
@@ -11,66 +11,34 @@ from pyspark.sql import DataFrame
 from spark_gpu_bind import settings
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.storage.folder import Files
-from spark_gpu_bind.xgboost.inspection import Inspection
+from spark_gpu_bind.xgboost import library
+from spark_gpu_bind.xgboost.features.local_table import Table
 from spark_gpu_bind.xgboost.params import MODEL_PARAMETERS, TRAINING_PARAMETERS, Parameters
 from spark_gpu_bind.xgboost.predict.local import LocalModel
 from spark_gpu_bind.xgboost.predict.transform import SharedBooster, transform
 from spark_gpu_bind.xgboost.saved import from_booster, layout, metadata
-from spark_gpu_bind.xgboost.saved.description import Description, Label
-from spark_gpu_bind.xgboost.signatures import setting_given_keywords
+from spark_gpu_bind.xgboost.saved.description import Description, History, Importance, Label
 
 if TYPE_CHECKING:
     from pyspark.ml._typing import ParamMap
+    from xgboost import Booster
 
 
-class XGBModel(Inspection, Parameters, Model, MLWritable, MLReadable["XGBModel"]):
+class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
     """Trained trees, and how columns feed them. `fit`, `load` or `from_booster` gives one.
 
     It knows what it was trained with, as in getOrDefault("max_depth"), where None means XGBoost's
-    default, or not recorded. Only the constructor's keywords can be changed.
+    default, or not recorded. Only `device`, `base_margin`, `direct_read`, `batch_size` and the
+    names of the output columns can be changed.
     """
 
     table = MODEL_PARAMETERS
 
-    @setting_given_keywords
-    def __init__(
-        self,
-        saved_booster: bytes,
-        description: Description,
-        *,
-        base_margin: str | None = None,
-        device: Literal["cuda", "cpu"] | str = "cuda",
-        direct_read: bool = True,
-        batch_size: int | None = None,
-        prediction_col: str | None = "prediction",
-        probability_col: str | None = "probability",
-        raw_prediction_col: str | None = "rawPrediction",
-        prediction_index_col: str | None = "predictionIndex",
-        label_index_col: str | None = "labelIndex",
-        contributions_col: str | None = None,
-        leaf_col: str | None = None,
-        **synonyms: object,
-    ) -> None:
-        """Only the keywords that are given count as set.
-
+    def __init__(self, saved_booster: bytes, description: Description) -> None:
+        """
         Args:
             saved_booster: The trees, in XGBoost's UBJSON format.
             description: The features, the classes and the history.
-            base_margin: A column of initial margins.
-            device: "cuda" for each task's own GPU, or "cpu".
-            direct_read: Send rows through mapped memory. If false, through Arrow, more slowly.
-            batch_size: The rows in each prediction. By default, 32 MiB of features.
-            prediction_col: The output column of predictions. None turns an output off.
-            probability_col: A classifier's output column of probabilities.
-            raw_prediction_col: A classifier's output column of margins.
-            prediction_index_col: The output column of the predicted class as 0, 1, ...
-            label_index_col: The output column of the label as 0, 1, ...
-            contributions_col: The output column of SHAP contributions.
-            leaf_col: The output column of leaf indices.
-            **synonyms: Spark's names, such as `predictionCol`.
-
-        Raises:
-            SettingError: A keyword is unknown, or is given under two names.
         """
         super().__init__()
         self.saved_booster, self.description = saved_booster, description
@@ -78,7 +46,7 @@ class XGBModel(Inspection, Parameters, Model, MLWritable, MLReadable["XGBModel"]
         self._local = LocalModel(saved_booster, description)
         self._trained_with({}, {})
 
-    def _trained_with(self, chosen: Mapping[str, Any], defaults: Mapping[str, Any]) -> Self:
+    def _trained_with(self, chosen: Mapping[str, object], defaults: Mapping[str, object]) -> Self:
         model, columns = self.description, [f.name for f in self.description.features]
         self._setDefault(features=columns if columns[1:] else columns[0], label=model.label)
         self._setDefault(**{n: v for n, v in defaults.items() if v is not None})
@@ -106,8 +74,9 @@ class XGBModel(Inspection, Parameters, Model, MLWritable, MLReadable["XGBModel"]
             classes: A classifier's labels, in order. By default 0, 1, ...
             label: The label column, from which `labelIndex` is made.
             missing: The number that stood for a missing value in training.
-            sparse: Whether it was trained on a sparse matrix, whose zeros were missing.
-            **values: The constructor's keywords.
+            sparse: Whether it was trained on a sparse matrix, whose zeros were missing. Without
+                this, the model refuses sparse vectors.
+            **values: The model's parameters, such as `device` or `prediction_col`.
 
         Returns:
             A model that predicts as the booster does.
@@ -119,6 +88,56 @@ class XGBModel(Inspection, Parameters, Model, MLWritable, MLReadable["XGBModel"]
         """
         adopted = from_booster.adopt(booster, features, categories, classes, label, missing, sparse)
         return cls(*adopted).setParams(**from_booster.parameters_of(booster) | values)
+
+    def get_booster(self) -> "Booster":
+        """A new xgboost.Booster on the CPU, with `feature_names`, in which [ ] < become ( ) _.
+
+        It reads a pandas category by its values, or raises an error where it cannot. A plain
+        number stands for that place in `categories`.
+        """
+        library.xgboost()
+        from spark_gpu_bind.xgboost.named_booster import named_booster  # it imports XGBoost
+
+        return named_booster(self.saved_booster, self.description)
+
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        """Each categorical column's values, in the order of their codes."""
+        known = self.description.features
+        return {f.name: list(f.categories) for f in known if f.categories is not None}
+
+    @property
+    def classes(self) -> list[Label] | None:
+        """The labels, in the order of the probabilities. None unless it chooses among classes."""
+        return None if self.description.classes is None else list(self.description.classes)
+
+    @property
+    def evals_result(self) -> History:
+        """Each round's scores, as in evals_result["validation"]["rmse"]."""
+        return self.description.history
+
+    @property
+    def best_iteration(self) -> int | None:
+        """The last round that early stopping kept, counted from 0. None without early stopping."""
+        return self.description.best_iteration
+
+    @property
+    def feature_names(self) -> list[str]:
+        """A name for each column of the booster's matrix, such as `age` or `pixels[3]`."""
+        return self.description.input_names()
+
+    def feature_importances(self, kind: Importance = "gain") -> dict[str, float]:
+        """XGBoost's importance for each of `feature_names`; 0 if it is unused.
+
+        Args:
+            kind: "gain", "cover", "weight", "total_gain" or "total_cover", as XGBoost defines them.
+
+        Raises:
+            SettingError: This model has no importance of that kind.
+        """
+        known = self.description.importances
+        scores = known[settings.choice("kind", kind, list(known))]
+        return {name: scores.get(str(slot), 0.0) for slot, name in enumerate(self.feature_names)}
 
     def setFeaturesCol(self, value: str) -> Self:
         """Read the features from another column, and return this model.
@@ -167,7 +186,7 @@ class XGBModel(Inspection, Parameters, Model, MLWritable, MLReadable["XGBModel"]
     def _transform(self, dataset: DataFrame) -> DataFrame:
         return transform(dataset, self._shared, self.description, self.values())
 
-    def predict(self, table: Any, **values: object) -> Any:
+    def predict(self, table: Table, **values: object) -> Table:
         """Score a table on this machine's CPU, with no Spark session and no JVM.
 
         The answers are those of `transform`. It opens no CUDA context, whatever `device` the model

@@ -1,29 +1,104 @@
-"""The Booster that `XGBModel.get_booster` returns."""
+"""The Booster that `XGBModel.get_booster` returns, which never misreads a pandas category."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from xgboost import Booster
+import numpy as np
+import pandas as pd
+import xgboost
+from numpy.typing import NDArray
+from xgboost import Booster, DMatrix
+
+from spark_gpu_bind.errors import DataError
+from spark_gpu_bind.xgboost import library
+from spark_gpu_bind.xgboost.features.schema import INDEXED
+from spark_gpu_bind.xgboost.saved.description import Description
 
 _FORBIDDEN = str.maketrans("[]<", "()_")  # XGBoost refuses these in a name
+_RECODES = hasattr(Booster, "get_categories")  # from version 3.1
+Vocabularies = Mapping[int, Sequence[object] | None]  # by column of the matrix
 
 
 class NamedBooster(Booster):
-    """Checks the names of columns that have names, and takes a matrix without any by position."""
+    """Takes a matrix without names by position, and categories only with the model's codes."""
+
+    vocabularies: Vocabularies | None  # None if XGBoost has them, and recodes by itself
+
+    def inplace_predict(self, data: Any, *arguments: Any, **options: Any) -> NDArray[np.float32]:
+        frame = data[:1].to_pandas() if hasattr(data, "to_pandas") else data  # Arrow, cuDF, Polars
+        if isinstance(frame, pd.DataFrame | pd.Series):
+            kinds = enumerate(pd.DataFrame(frame).dtypes)
+            coded = {n: k for n, k in kinds if str(k).startswith(("category", "dictionary"))}
+            self._require_codes({n: getattr(k, "categories", None) for n, k in coded.items()})
+        scores: NDArray[np.float32] = super().inplace_predict(data, *arguments, **options)
+        return scores
+
+    def predict(self, data: DMatrix, *arguments: Any, **options: Any) -> NDArray[np.float32]:
+        if isinstance(data, DMatrix) and _RECODES:
+            self._require_codes(library.stored_categories(data))
+        elif isinstance(data, DMatrix):  # it no longer knows what its codes stood for
+            self._require_codes(
+                {n: None for n, t in enumerate(data.feature_types or ()) if t == "c"}
+            )
+        return super().predict(data, *arguments, **options)
+
+    def __getitem__(self, rounds: Any) -> Booster:
+        return _guarded(super().__getitem__(rounds), self.vocabularies)
+
+    def __deepcopy__(self, memo: object) -> Booster:
+        return _guarded(super().__deepcopy__(memo), self.vocabularies)
 
     def _validate_features(self, feature_names: Sequence[str] | None) -> None:
         if feature_names is not None:
             super()._validate_features(feature_names)
 
+    def _require_codes(self, given: Vocabularies) -> None:
+        if self.vocabularies is None:
+            return
+        for slot, values in given.items():
+            if values is None or list(values) != self.vocabularies.get(slot):
+                raise DataError(
+                    f"Column {slot}, counted from 0, is categorical, and its codes may not be the "
+                    "model's. Use model.predict; or give inplace_predict the column as "
+                    "pd.Categorical(column, model.categories[name]); or give it as plain numbers, "
+                    "with no feature_types."
+                )
 
-def named(booster: Booster, names: Sequence[str]) -> Booster:
-    """The booster, with these names unless it was trained with its own."""
-    if booster.feature_names or len(names) != booster.num_features():
-        return booster
+
+def named_booster(saved: bytes, model: Description) -> Booster:
+    """With the model's names and vocabularies, unless it was trained with its own."""
+    booster, names = library.load_booster(saved), model.input_names()
+    coded = [f for f in model.features if f.categories is not None and f.name in names]
+    vocabularies = {names.index(f.name): list(f.categories or ()) for f in coded}
+    # A booster that has vocabularies refuses a column of codes, which is what an indexer gives.
+    storable = coded and all(f.categories and f.kind != INDEXED for f in coded)
+    if _RECODES and storable and not library.stored_categories(booster):
+        donor = _trained_on(vocabularies, booster.num_features())
+        if library.stored_categories(donor) == vocabularies:
+            booster = library.with_categories_of(donor, booster)
+    if not booster.feature_names and len(names) == booster.num_features():
+        booster.feature_names = allowed_names(names)
+    return _guarded(booster, None if library.stored_categories(booster) else vocabularies)
+
+
+def allowed_names(names: Sequence[str]) -> list[str]:
     allowed: dict[str, None] = {}
     for name in (name.translate(_FORBIDDEN) for name in names):
         while name in allowed:
             name += "_"
         allowed[name] = None
-    booster.feature_names = list(allowed)
+    return list(allowed)
+
+
+def _trained_on(vocabularies: Vocabularies, width: int) -> Booster:
+    """Only training stores vocabularies, and their stored form differs between versions."""
+    row = pd.DataFrame(np.zeros((1, width)))
+    for slot, values in vocabularies.items():
+        row[slot] = pd.Categorical.from_codes([0], pd.Index(values, object))
+    return xgboost.train({"nthread": 1}, DMatrix(row, [0], enable_categorical=True, nthread=1), 1)
+
+
+def _guarded(booster: Booster, vocabularies: Vocabularies | None) -> Booster:
     booster.__class__ = NamedBooster
+    vars(booster)["vocabularies"] = vocabularies
     return booster

@@ -1,21 +1,16 @@
 """The estimators' and the model's parameters, as Spark ML Params with the usual accessors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pyspark.ml.param import Param, Params
 
 from spark_gpu_bind.errors import SettingError, did_you_mean
-from spark_gpu_bind.xgboost.keywords import BOOSTER_PARAMETERS as BOOSTER_PARAMETERS
-from spark_gpu_bind.xgboost.keywords import KEYWORDS as KEYWORDS
-from spark_gpu_bind.xgboost.signatures import Keyword
+from spark_gpu_bind.xgboost.keywords import KEYWORDS, MEANINGS
 
-MODEL_PARAMETERS = {
-    name: keyword
-    for name, keyword in KEYWORDS.items()
-    if name.endswith("_col") or name in ("device", "base_margin", "direct_read", "batch_size")
-}
-TRAINING_PARAMETERS = {n: keyword for n, keyword in KEYWORDS.items() if n not in MODEL_PARAMETERS}
+_ALSO_FOR_SCORING = ("device", "base_margin", "direct_read", "batch_size")
+MODEL_PARAMETERS = [n for n in KEYWORDS if n.endswith("_col") or n in _ALSO_FOR_SCORING]
+TRAINING_PARAMETERS = [name for name in KEYWORDS if name not in MODEL_PARAMETERS]
 SPARK_NAMES = {
     "featuresCol": "features",
     "labelCol": "label",
@@ -55,7 +50,7 @@ _FROM_XGBOOST_SPARK = {
 class Parameters(Params):
     """Every parameter is a Param, as in `.max_depth`, with `getMaxDepth` and `setMaxDepth`."""
 
-    table: ClassVar[Mapping[str, Keyword]] = KEYWORDS  # those that may be set
+    table: ClassVar[Collection[str]] = KEYWORDS  # those that may be set
 
     if TYPE_CHECKING:
 
@@ -63,8 +58,8 @@ class Parameters(Params):
 
     def __init__(self) -> None:
         super().__init__()
-        for name, (default, meaning) in KEYWORDS.items():
-            setattr(self, name, Param(self, name, meaning))
+        for name, default in KEYWORDS.items():
+            setattr(self, name, Param(self, name, MEANINGS.get(name, "")))
             self._setDefault(**{name: default if name in self.table else None})
         self._params = None  # Params caches the list that it finds
 
@@ -72,7 +67,7 @@ class Parameters(Params):
         """Set parameters, and return this object.
 
         Args:
-            **values: Any of the constructor's keywords.
+            **values: Parameters by name. A model takes only those for scoring.
 
         Raises:
             SettingError: A keyword is unknown, is given twice, or was settled by training.
@@ -93,11 +88,11 @@ class Parameters(Params):
             named[name] = value
         return self._set(**named)
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, object]:
         """The value or the default of every parameter that may be set, by name."""
         return {name: self.getOrDefault(name) for name in self.table}
 
-    def chosen(self) -> dict[str, Any]:
+    def chosen(self) -> dict[str, object]:
         """The parameters that were given a value, by name."""
         return {name: self.getOrDefault(name) for name in KEYWORDS if self.isSet(name)}
 

@@ -26,8 +26,8 @@ class Request:
 
     values: FitValues
     base: XGBModel | None  # the model that training continues
-    given: Mapping[str, Any]  # every parameter
-    chosen: Mapping[str, Any]  # those that were set
+    given: Mapping[str, object]  # every parameter
+    chosen: Mapping[str, object]  # those that were set
 
     @classmethod
     def of(cls, task: Task, estimator: Parameters, base: XGBModel | None = None) -> Self:

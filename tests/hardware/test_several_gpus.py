@@ -1,6 +1,7 @@
 """Fits on two GPUs, over NCCL. They are skipped on a host that has only one."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -128,13 +129,14 @@ def test_early_stopping(spark):
 
 
 def test_external_memory(spark):
-    def name_matrix(_, matrix):
-        return type(matrix).__name__, 0.0
+    class SeesExternalMemory(xgb.callback.TrainingCallback):
+        def before_training(self, model):
+            assert xgb.ExtMemQuantileDMatrix in map(type, gc.get_objects())
+            return model
 
     table = spark.createDataFrame(frame := grid()).coalesce(1)
-    values = {"external_memory": True, "custom_metric": name_matrix}
+    values = {"external_memory": True, "callbacks": SeesExternalMemory()}
     model = fit(XGBRegressor, table, **values)
-    assert "ExtMemQuantileDMatrix" in model.evals_result["train"]
     assert_as_plain_xgboost(model, table, frame[XY], frame.label)
     with pytest.raises(GpuBindError, match="has no training rows"):
         fit(XGBRegressor, table, balance=False, **values)

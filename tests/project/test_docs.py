@@ -12,7 +12,7 @@ from harness import ROOT, python
 import spark_gpu_bind as sgb
 from spark_gpu_bind.settings import Settings
 from spark_gpu_bind.testing import simulated_cluster
-from spark_gpu_bind.xgboost.params import BOOSTER_PARAMETERS, MODEL_PARAMETERS, TRAINING_PARAMETERS
+from spark_gpu_bind.xgboost.keywords import BOOSTER_PARAMETERS, KEYWORDS
 
 PAGES = [*sorted(ROOT.glob("*.md"), reverse=True), *sorted((ROOT / "docs").glob("*.md"))]
 # A block of code, and the block of text that comes before any other block or heading.
@@ -78,7 +78,7 @@ def test_every_setting_and_parameter_is_documented():
     listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
     assert listed == [field.name.upper() for field in dataclasses.fields(Settings)]
     page = (ROOT / "docs/xgboost.md").read_text()
-    ours = (MODEL_PARAMETERS | TRAINING_PARAMETERS).keys() - set(BOOSTER_PARAMETERS)
+    ours = KEYWORDS.keys() - set(BOOSTER_PARAMETERS)
     assert [name for name in ours if f"`{name}`" not in page] == []
 
 

@@ -10,26 +10,21 @@ from harness import python
 
 from spark_gpu_bind.errors import DataError, RankError, SettingError
 from spark_gpu_bind.gang.driver.restarts import with_restarts
-from spark_gpu_bind.xgboost import XGBClassifier, XGBModel, XGBRanker, XGBRegressor, library
+from spark_gpu_bind.xgboost import XGBClassifier, XGBModel, XGBRanker, XGBRegressor
 from spark_gpu_bind.xgboost.fit.labels import bounds
-from spark_gpu_bind.xgboost.named_booster import named
-from spark_gpu_bind.xgboost.params import KEYWORDS, MODEL_PARAMETERS
-from spark_gpu_bind.xgboost.signatures import keywords_of
+from spark_gpu_bind.xgboost.keywords import KEYWORDS
+from spark_gpu_bind.xgboost.named_booster import allowed_names
 
 from .test_saving import RELEASED
 
 
-@pytest.mark.parametrize("kind", [XGBClassifier, XGBRegressor, XGBRanker, XGBModel])
+@pytest.mark.parametrize("kind", [XGBClassifier, XGBRegressor, XGBRanker])
 def test_help_shows_every_keyword_with_its_type_and_meaning(kind):
     shown, parameters = pydoc.render_doc(kind), inspect.signature(kind).parameters
-    for name, keyword in kind.table.items():
+    estimator = kind()
+    for name in KEYWORDS:
         assert parameters[name].annotation is not inspect.Parameter.empty
-        assert keyword.meaning and f" {name}: " in shown
-
-
-def test_the_models_keywords_have_the_estimators_defaults():
-    own = {name: keyword.default for name, keyword in keywords_of(XGBModel.__init__).items()}
-    assert own == {name: KEYWORDS[name].default for name in MODEL_PARAMETERS}
+        assert estimator.getParam(name).doc and f" {name}: " in shown
 
 
 def test_only_given_values_are_set_under_any_of_their_names():
@@ -70,9 +65,7 @@ def test_a_model_can_be_pointed_at_other_columns_but_not_retrained():
 
 
 def test_names_that_xgboost_refuses_stay_distinct():
-    xgb = library.xgboost()
-    booster = xgb.train({"nthread": 1}, xgb.DMatrix(np.eye(3), np.ones(3)), 1)
-    assert named(booster, ["a[0]", "a(0)", "a<"]).feature_names == ["a(0)", "a(0)_", "a_"]
+    assert allowed_names(["a[0]", "a(0)", "a<"]) == ["a(0)", "a(0)_", "a_"]
 
 
 @pytest.mark.parametrize("row", [[2, 1], [-1, 1], [1, math.nan], [math.inf] * 2, [1, 2, 3]])

@@ -12,11 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 import xgboost as xgb
 from harness import xgboost_before
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
+from scipy.sparse import csr_matrix
 
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.xgboost import XGBClassifier, XGBModel, XGBRegressor
@@ -108,6 +109,9 @@ def test_a_few_rows_make_the_same_matrix_as_many(every_type):
 
 
 @given(st.floats(-(2.0**60), 2.0**60, width=32), st.sampled_from([-1, 0, 1]), st.integers(0, 18))
+@example(1.0, 1, 18)
+@example(2.0**59, 1, 0)
+@example(2.0**24, 0, 0)
 def test_one_decimal_is_rounded_once_even_near_halfway_between_floats(below, nudge, places):
     above = float(np.nextafter(np.float32(below), np.inf, dtype=np.float32))
     with decimal.localcontext(prec=38):
@@ -115,7 +119,7 @@ def test_one_decimal_is_rounded_once_even_near_halfway_between_floats(below, nud
         value = decimal.Decimal((below + above) / 2).quantize(step) + nudge * step
     table = pa.table({"x": pa.array([value], pa.decimal128(38, places))})
     got = FewRows([Feature("x", "number")], 1, np.nan).matrix(open_table(table), [0])
-    assert got is None or got[0] == local_columns.scalars(table["x"])
+    assert got.tolist() == [local_columns.scalars(table["x"]).tolist()]
 
 
 def test_whole_numbers_take_the_route_of_a_few_rows_only_if_all_categories_are_such():
@@ -207,7 +211,7 @@ def test_what_cannot_be_done_is_refused(every_type):
         model.predict(frame, leaf_col="prediction")
     with pytest.raises(SettingError, match="batch_size"):
         model.predict(frame, batch_size=0)
-    with pytest.raises(DataError, match="'big' has a value that is infinite"):
+    with pytest.raises(DataError, match="'big' has values that are infinite"):
         model.predict(frame.assign(big=1e300), **EVERYTHING)
 
 
@@ -350,3 +354,31 @@ def test_numbers_of_any_type_and_layout_reach_the_right_slot(adopted):
         assert plain(model.predict(table)) == {"prediction": expected}
 
     check()
+
+
+def test_an_adopted_model_asks_what_the_zeros_of_sparse_vectors_mean(engine):
+    rows = np.random.default_rng(0).normal(size=(60, 3)).clip(0)
+    booster = xgb.train({"nthread": 1}, xgb.DMatrix(csr_matrix(rows), (rows == 0) @ [1, 2, 3]), 5)
+    vectors = [Vectors.sparse(3, row.indices, row.data) for row in csr_matrix(rows)]
+    frame = pd.DataFrame({"v": vectors})
+    table = engine.spark.createDataFrame([(v, 1.0) for v in vectors], ["v", "label"]).coalesce(1)
+    missing, values = (booster.inplace_predict(m).tolist() for m in (csr_matrix(rows), rows))
+    assert missing != values
+
+    unsure = XGBModel.from_booster(booster, "v")
+    assert plain(unsure.predict(frame.map(lambda v: Vectors.dense(v.toArray())))) == {
+        "prediction": values
+    }
+    continuing = engine.make(XGBRegressor, xgb_model=unsure, n_estimators=1, workers=1)
+    for use in (
+        lambda: unsure.predict(frame[:1]),
+        lambda: transformed(unsure, table),
+        lambda: continuing.fit(table),
+    ):
+        with pytest.raises(Exception, match=r"'v' has sparse vectors.*Pass sparse=True"):
+            use()
+    assert continuing.fit(table, sparse=True).description.features[0].zero_is_missing
+    for said, expected in [("sparse", missing), ("dense", values), ("zero", missing)]:
+        answer = {"missing": 0} if said == "zero" else {"sparse": said == "sparse"}
+        model = XGBModel.from_booster(booster, "v", **answer)
+        assert plain(model.predict(frame)) == {"prediction": expected}

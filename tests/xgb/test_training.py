@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -85,17 +86,14 @@ def test_ranking_keeps_each_query_on_one_rank(engine, one_rank_empty, tmp_path):
         table = table.where(F.pmod(F.xxhash64("query"), F.lit(2)) == 0)
 
     def record_groups(_, matrix):
-        np.save(
-            tmp_path / f"{xgb.collective.get_rank()}.npy",
-            np.diff(matrix.get_uint_info("group_ptr")),
-        )
+        np.save(tmp_path / f"{xgb.collective.get_rank()}.npy", matrix.get_group())
         return "nothing", 0.0
 
     ranker = engine.make(XGBRanker, group="query", weight="weight", custom_metric=record_groups)
     model = ranker.fit(table)
 
-    sizes = np.concatenate([np.load(path) for path in tmp_path.iterdir()])
-    assert list(sizes[sizes > 0]) == [20] * table.select("query").distinct().count()
+    sizes = np.load(tmp_path / "0.npy")  # of all the ranks' queries
+    assert list(sizes) == [20] * table.select("query").distinct().count()
     scores = predicted(model, engine.table(frame))
     np.testing.assert_allclose(scores, plain(model, frame[XY].values), atol=1e-6)
     assert ndcg_score(frame.label.values.reshape(20, 40).T, scores.reshape(20, 40).T) > 0.95
@@ -138,17 +136,25 @@ def test_a_metrics_direction_is_guessed_as_xgboost_does():
 @pytest.mark.xgboost_versions
 def test_external_memory_and_spilling_train_the_same_model(engine):
     table = engine.table(plane(3000))
-    common = {"balance": False, "validation": engine.table(plane(seed=1)).repartition(2)}
+    common = {
+        "balance": False,
+        "validation": engine.table(plane(seed=1)).repartition(2),
+    }
     inside = engine.make(XGBRegressor, **common).fit(table)
 
-    def name_matrix(_, matrix):
-        return type(matrix).__name__, 0.0
+    class SeesExternalMemory(xgb.callback.TrainingCallback):
+        def before_training(self, model):
+            assert xgb.ExtMemQuantileDMatrix in map(type, gc.get_objects())
+            return model
 
     outside = engine.make(
-        XGBRegressor, external_memory=True, memory_budget=1, custom_metric=name_matrix, **common
+        XGBRegressor,
+        external_memory=True,
+        memory_budget=1,
+        callbacks=SeesExternalMemory(),
+        **common,
     ).fit(table)
 
-    assert list(outside.evals_result["train"]) == ["rmse", "ExtMemQuantileDMatrix"]
     errors = [model.evals_result["validation"]["rmse"] for model in (inside, outside)]
     np.testing.assert_allclose(*errors, rtol=0.02)
 

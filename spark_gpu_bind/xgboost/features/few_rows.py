@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from spark_gpu_bind.xgboost.features.schema import Feature
 MOST_ROWS, _MOST_VALUES = 16, 2048
 _EXACT_IN_DOUBLE, _HALF_STEPS_OF_FLOAT = 2**53, 2**25
 _EPOCH, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
-Reader = Callable[[Any], float | None]  # None if the cell is unexpected
+Reader = Callable[[object], float | None]  # None if the cell is unexpected
 
 
 class FewRows:
@@ -68,11 +68,11 @@ def _reader(feature: Feature) -> Reader:
     return lambda cell: codes.get(cell, math.nan) if type(cell) is str else None
 
 
-def _is_text_or_long(cell: Any) -> bool:
+def _is_text_or_long(cell: object) -> bool:
     return type(cell) is str or (type(cell) is int and abs(cell) <= _EXACT_IN_DOUBLE)
 
 
-def _is_null(cell: Any) -> bool:
+def _is_null(cell: object) -> bool:
     return cell is None or cell is pd.NA or (type(cell) is float and math.isnan(cell))
 
 
@@ -81,11 +81,12 @@ def _mixes_types(cells: Sequence[object]) -> bool:
     return len({type(c) for c in cells if not (_is_null(c) or hasattr(c, "toArray"))}) > 1
 
 
-def _number(cell: Any) -> float | None:
+def _number(cell: object) -> float | None:
     if type(cell) is Decimal:
         return _decimal(cell)
-    exact = type(cell) is float or (type(cell) in (int, bool) and abs(cell) <= _EXACT_IN_DOUBLE)
-    return float(cell) if exact else None
+    if type(cell) is int or type(cell) is bool:
+        return float(cell) if abs(cell) <= _EXACT_IN_DOUBLE else None
+    return cell if type(cell) is float else None
 
 
 def _decimal(cell: Decimal) -> float | None:
@@ -93,27 +94,33 @@ def _decimal(cell: Decimal) -> float | None:
         return None
     # A double that was rounded to halfway between two floats would be rounded a second time.
     may_be_halfway = (math.frexp(number := float(cell))[0] * _HALF_STEPS_OF_FLOAT).is_integer()
-    return None if may_be_halfway and Decimal.from_float(number) != cell else number
+    if may_be_halfway and (exact := Decimal.from_float(number)) != cell:
+        return math.nextafter(number, math.inf if cell > exact else -math.inf)
+    return number
 
 
-def _elements(cell: Any, width: int) -> list[float | None]:
+def _elements(cell: object, width: int) -> list[float | None]:
     cell = cell.toArray() if hasattr(cell, "toArray") else cell
     if isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf":
         cell = cell.tolist()
     return list(map(_number, cell)) if type(cell) is list and len(cell) == width else [None]
 
 
-def _days(cell: Any) -> float | None:
+def _days(cell: object) -> float | None:
     return (cell - _EPOCH.date()).days if type(cell) is date else None
 
 
-def _instant(cell: Any) -> float | None:
-    if type(cell) not in (datetime, pd.Timestamp) or cell.tzinfo is None:
+def _is_time(cell: object) -> TypeGuard[datetime]:
+    return type(cell) in (datetime, pd.Timestamp)
+
+
+def _instant(cell: object) -> float | None:
+    if not _is_time(cell) or cell.tzinfo is None:
         return None
     return float((cell - _EPOCH.replace(tzinfo=UTC)) // _SECOND)
 
 
-def _local_time(cell: Any) -> float | None:
-    if type(cell) not in (datetime, pd.Timestamp) or cell.tzinfo is not None or cell < _EPOCH:
+def _local_time(cell: object) -> float | None:
+    if not _is_time(cell) or cell.tzinfo is not None or cell < _EPOCH:
         return None
     return float((cell - _EPOCH) // _SECOND)

@@ -1,7 +1,6 @@
 """What `projection` has Spark do to a column, done by Arrow. The two must agree to the bit."""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -80,7 +79,7 @@ def as_float(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if arrays.is_vector(column.type):
         return column
     nested = arrays.is_list(column.type)
-    wrapped: Any = pa.large_list if nested else lambda kind: kind
+    wrapped = pa.large_list if nested else lambda kind: kind
     if pa.types.is_decimal(column.type.value_type if nested else column.type):
         column = column.cast(wrapped(pa.string()))  # only text is rounded as Java rounds
     return column.cast(wrapped(pa.float32()), safe=False)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.data import arrays
 from spark_gpu_bind.data.columns import Columns
 from spark_gpu_bind.data.formats import NumpyFormat
-from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.xgboost.features import local_columns, schema
 from spark_gpu_bind.xgboost.features.encoder import Encoder
 from spark_gpu_bind.xgboost.features.local_table import LocalTable
@@ -57,26 +55,15 @@ class Matcher:
 
     def is_array(self, feature: Feature) -> bool:
         if feature.kind == schema.UNKNOWN:
-            return feature.zero_is_missing or len(self.features) == 1 < self.inputs
+            return bool(feature.zero_is_missing) or len(self.features) == 1 < self.inputs
         return feature.kind in (schema.ARRAY, schema.VECTOR)
 
     def _encoder(self, others: tuple[Found, ...]) -> tuple[Encoder, list[Feature]]:
         fields = [T.StructField(feature.name, T.DoubleType()) for feature in self.features]
         for n, kind, _ in others:
             fields[n].dataType = local_columns.spark_type(kind, fields[n].name)
-        features = list(map(schema.matched, self.features, fields))
-        for n, _, width in others:
-            features[n] = replace(features[n], width=features[n].width or width)
-        lengths = {feature.name: feature.width for feature in features}
-        spare = self.inputs - sum(width or 0 for width in lengths.values())
-        unsized = [n for n, feature in enumerate(features) if feature.width is None]
-        if len(unsized) == 1 and spare > 0:  # it is null throughout
-            features[unsized[0]] = replace(features[unsized[0]], width=spare)
-        elif spare or unsized:
-            raise DataError(
-                f"The model takes {self.inputs} values, but its columns hold {lengths}. Give them "
-                "the lengths that they had in training."
-            )
+        matched = list(map(schema.matched, self.features, fields))
+        features = schema.sized(matched, self.inputs, {n: width for n, _, width in others}.get)
         return Encoder(features, self._missing, NumpyFormat(CPU)), features
 
 

@@ -2,15 +2,17 @@
 
 import datetime
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from spark_gpu_bind.data.protocols import HostArray
 from spark_gpu_bind.errors import DataError
 
+Table: TypeAlias = pd.DataFrame | pa.Table
 _VECTOR = pa.struct(
     [
         ("type", pa.int8()),
@@ -39,7 +41,7 @@ class LocalTable(Protocol):
     def column(self, position: int) -> pa.ChunkedArray:
         """Any column, with a dictionary's values in place of its codes."""
 
-    def alike(self, columns: dict[str, NDArray[Any]]) -> Any:
+    def alike(self, columns: dict[str, HostArray]) -> Table:
         """A table of this one's kind. Arrow's has nulls where a column is masked."""
 
 
@@ -89,7 +91,7 @@ class _Pandas:
             ) from None
         return _decoded(pa.chunked_array([column]) if isinstance(column, pa.Array) else column)
 
-    def alike(self, columns: dict[str, NDArray[Any]]) -> pd.DataFrame:
+    def alike(self, columns: dict[str, HostArray]) -> pd.DataFrame:
         cells = {
             name: values if values.ndim == 1 else np.fromiter(values, object, len(values))
             for name, values in columns.items()
@@ -120,11 +122,11 @@ class _Arrow:
     def column(self, position: int) -> pa.ChunkedArray:
         return _decoded(self._table.column(position))
 
-    def alike(self, columns: dict[str, NDArray[Any]]) -> pa.Table:
+    def alike(self, columns: dict[str, HostArray]) -> pa.Table:
         return pa.table({name: _nested(values) for name, values in columns.items()})
 
 
-def _from_objects(values: NDArray[Any]) -> pa.Array | pa.ChunkedArray:
+def _from_objects(values: HostArray) -> pa.Array | pa.ChunkedArray:
     present = values[~pd.isna(values)]
     first = present[0] if len(present) else None
     if hasattr(first, "toArray") or (isinstance(first, dict) and "indices" in first):
@@ -146,7 +148,7 @@ def _decoded(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pa.chunked_array([c.dictionary.cast(kind).take(c.indices) for c in column.chunks], kind)
 
 
-def _nested(values: NDArray[Any]) -> pa.Array:
+def _nested(values: HostArray) -> pa.Array:
     if values.ndim == 1:
         return pa.array(values, pa.string() if values.dtype == object else None)
     rows, length, *inner = values.shape

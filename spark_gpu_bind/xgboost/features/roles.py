@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 LABEL, WEIGHT, MARGIN, GROUP, VALIDATION = "label", "weight", "base_margin", "group", "validation"
+ROLES = (LABEL, WEIGHT, MARGIN, GROUP, VALIDATION)
 
 
 def names(given: str | Sequence[str]) -> list[str]:

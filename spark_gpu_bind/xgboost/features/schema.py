@@ -1,7 +1,7 @@
 """From a Spark schema to a model's features, on the driver."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Final, Literal
 
@@ -35,7 +35,7 @@ class Feature:
     kind: Kind
     width: int | None = 1  # None until the rows have been seen
     categories: tuple[str, ...] | None = None
-    zero_is_missing: bool = False  # for a vector that is kept sparse
+    zero_is_missing: bool | None = False  # for a vector that is kept sparse; None if nobody knows
     elements: tuple[str, ...] | None = None  # a vector's own names for them, as Spark ML gives
 
     @property
@@ -89,6 +89,31 @@ def match(
     """Find a model's features in another table, refusing any whose meaning has changed."""
     fields = [columns.find(feature.name, "feature") for feature in trained]
     return [matched(*pair) for pair in zip(trained, fields, strict=True)], fields
+
+
+def sized(
+    features: Sequence[Feature], inputs: int, width_in_table: Callable[[int], int | None]
+) -> list[Feature]:
+    """A model from elsewhere knows only its total width, so the table supplies its arrays'."""
+    widths = [feature.width or width_in_table(n) for n, feature in enumerate(features)]
+    spare = inputs - sum(width or 0 for width in widths)
+    if widths.count(None) == 1 and spare > 0:  # that column is null throughout
+        widths[widths.index(None)] = spare
+    elif spare or None in widths:
+        lengths = {feature.name: width for feature, width in zip(features, widths, strict=True)}
+        raise DataError(
+            f"The model takes {inputs} values, but its columns hold {lengths}. Give from_booster "
+            "the features that it was trained on, with the lengths that they had."
+        )
+    return [replace(feature, width=width) for feature, width in zip(features, widths, strict=True)]
+
+
+def with_zeros_known(features: Sequence[Feature], sparse: bool | None) -> tuple[Feature, ...]:
+    """`sparse` decides what zeros mean for the features of an adopted model that cannot tell."""
+    return tuple(
+        replace(each, zero_is_missing=sparse) if each.zero_is_missing is None else each
+        for each in features
+    )
 
 
 def matched(trained: Feature, field: T.StructField) -> Feature:

@@ -8,7 +8,7 @@ from spark_gpu_bind.errors import SettingError, did_you_mean
 from spark_gpu_bind.xgboost.features.schema import Feature
 
 
-def by_position(parameters: Mapping[str, Any], features: Sequence[Feature]) -> dict[str, Any]:
+def by_position(parameters: Mapping[str, Any], features: Sequence[Feature]) -> dict[str, object]:
     """An array's name stands for all its elements."""
     owners = [feature.name for feature in features for _ in range(feature.width or 0)]
 

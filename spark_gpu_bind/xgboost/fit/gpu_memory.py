@@ -87,15 +87,13 @@ def _require_rows_on_every_rank(findings: Sequence[Findings]) -> None:
 
 
 @contextlib.contextmanager
-def explaining_exhaustion(
-    context: RankContext, encoder: Encoder, target: NumpyFormat, external: bool
-) -> Iterator[None]:
+def explaining_exhaustion(context: RankContext, encoder: Encoder, external: bool) -> Iterator[None]:
     """Turn running out of GPU memory into a GpuMemoryError that says what to change."""
-    free, total = target.library.cuda.runtime.memGetInfo()
+    free, total = encoder.target.library.cuda.runtime.memGetInfo()
     try:
         yield
     except Exception as error:
-        from_cupy = isinstance(error, target.library.cuda.memory.OutOfMemoryError)
+        from_cupy = isinstance(error, encoder.target.library.cuda.memory.OutOfMemoryError)
         if not (from_cupy or any(sign in str(error) for sign in _OUT_OF_MEMORY)):
             raise
         needed = context.rows * _quantised_row_bytes(encoder.width)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -14,7 +13,7 @@ from spark_gpu_bind.data.sources import delivery
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.xgboost.features import schema
 from spark_gpu_bind.xgboost.features.projection import number_column, projection
-from spark_gpu_bind.xgboost.features.roles import GROUP, LABEL, MARGIN, VALIDATION, WEIGHT, names
+from spark_gpu_bind.xgboost.features.roles import GROUP, LABEL, ROLES, VALIDATION, WEIGHT, names
 from spark_gpu_bind.xgboost.features.schema import Feature
 from spark_gpu_bind.xgboost.fit.values import FitValues
 from spark_gpu_bind.xgboost.saved.description import CLASSIFIER, RANKER
@@ -44,12 +43,12 @@ def prepare(
     if frame.isStreaming:
         raise DataError("A streaming DataFrame has no end. Train on a static one.")
     columns, task = Columns(frame), values.task
-    held_out: Any = values.validation
+    held_out = values.validation
     if (task == RANKER) != (values.group is not None):
         raise SettingError(
             "XGBRanker needs `group`, its column of query ids; the others take none."
         )
-    given = {role: getattr(values, role) for role in (LABEL, WEIGHT, MARGIN, GROUP, VALIDATION)}
+    given = {role: getattr(values, role) for role in ROLES}
     if not isinstance(held_out, str):
         given[VALIDATION] = None
     roles = _find_roles(columns, given)
@@ -57,11 +56,13 @@ def prepare(
         known = [schema.describe(field) for field in _feature_fields(columns, values, roles)]
         if values.sparse and all(feature.kind != schema.VECTOR for feature in known):
             raise SettingError("sparse=True is for vectors, and no feature is one. Use missing=0.")
-    found, fields = schema.match(known, columns)
+    found, fields = schema.match(schema.with_zeros_known(known, values.sparse), columns)
     titles = {role: ", ".join(field.name for field in group) for role, group in roles.items()}
     selected = _select(frame, task, found, fields, roles)
 
-    if hasattr(held_out, "mapInArrow"):
+    if held_out is not None and not isinstance(held_out, str):
+        if not hasattr(held_out, "mapInArrow"):  # Spark 3.5 has two classes of DataFrame
+            raise SettingError("validation must be a DataFrame, or the name of a boolean column.")
         others = Columns(held_out)
         second = _select(held_out, task, *schema.match(found, others), _find_roles(others, given))
         kinds = {rows.schema[LABEL].dataType.typeName() for rows in (selected, second)}
@@ -70,15 +71,15 @@ def prepare(
         selected = selected.withColumn(VALIDATION, F.lit(False))
         selected = selected.union(second.withColumn(VALIDATION, F.lit(True)))
         titles[VALIDATION] = VALIDATION
-    elif held_out is not None and not isinstance(held_out, str):
-        raise SettingError("validation must be a DataFrame, or the name of a boolean column.")
 
     gang, together = values.gang, GROUP if task == RANKER else None
     rows = delivery.deliver(selected, gang.workers, values.balance, values.direct_read, together)
     return Inputs(tuple(found), titles, censored, rows)
 
 
-def _find_roles(columns: Columns, given: Mapping[str, Any]) -> dict[str, list[T.StructField]]:
+def _find_roles(
+    columns: Columns, given: Mapping[str, str | None]
+) -> dict[str, list[T.StructField]]:
     if not given[LABEL]:
         raise SettingError("label is empty. Name the label column.")
     return {

@@ -9,6 +9,7 @@ from spark_gpu_bind import logs
 from spark_gpu_bind.errors import GpuMemoryError
 from spark_gpu_bind.gang.driver.launch import launch
 from spark_gpu_bind.gang.driver.restarts import with_restarts
+from spark_gpu_bind.xgboost.features.schema import with_zeros_known
 from spark_gpu_bind.xgboost.fit import inputs, objectives
 from spark_gpu_bind.xgboost.fit.checkpoints import FitCheckpoints
 from spark_gpu_bind.xgboost.fit.sharing import PickledAlone
@@ -36,8 +37,8 @@ def fit(
         return inputs.prepare(dataset, values, features, objective == objectives.CENSORED)
 
     first = plan()
-    checkpoints = FitCheckpoints(dataset.sparkSession, values, first, continued)
-
+    keyed = replace(first, features=with_zeros_known(first.features, False))  # as it will train
+    checkpoints = FitCheckpoints(dataset.sparkSession, values, keyed, continued)
     unused = [first]  # a launch releases its rows
 
     def train(sparing: bool) -> list[Trained]:

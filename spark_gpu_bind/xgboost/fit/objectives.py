@@ -17,7 +17,7 @@ _COMPARE_ALL_ROWS = ("survival:cox", "cox-nloglik", "ams")
 _COMPARE_A_QUERYS_ROWS = ("rank:", "ndcg", "map", "pre")  # without groups, all rows are one query
 
 
-def booster_parameters(task: Task, values: Mapping[str, Any]) -> dict[str, Any]:
+def booster_parameters(task: Task, values: Mapping[str, Any]) -> dict[str, object]:
     """Those of an estimator's values that go to XGBoost. Raises SettingError."""
     given = {name: values[name] for name in BOOSTER_PARAMETERS if values[name] is not None}
     extra = dict(values["extra_params"] or {})
@@ -39,7 +39,7 @@ def booster_parameters(task: Task, values: Mapping[str, Any]) -> dict[str, Any]:
     return given | extra
 
 
-def objective_of(parameters: Mapping[str, Any], continued: bytes | None) -> str:
+def objective_of(parameters: Mapping[str, object], continued: bytes | None) -> str:
     """The one that was asked for, or else that of the booster that is continued, or else ""."""
     # Read from the UBJSON's bytes, since the driver does not load XGBoost.
     pattern = rb"(?s)objective\{.{0,600}?nameSL.{8}([a-z]+:[a-z]+)"
@@ -47,12 +47,16 @@ def objective_of(parameters: Mapping[str, Any], continued: bytes | None) -> str:
     return str(parameters.get("objective", stored[1].decode() if stored else ""))
 
 
-def require_divisible(task: Task, objective: str, parameters: Mapping[str, Any]) -> None:
+def metric_names(parameters: Mapping[str, object]) -> list[str]:
+    given = parameters.get("eval_metric", [])
+    return list(map(str, given if isinstance(given, list) else [given]))
+
+
+def require_divisible(task: Task, objective: str, parameters: Mapping[str, object]) -> None:
     """Raises SettingError for what several ranks would each compute from their own rows alone."""
-    metrics = parameters.get("eval_metric", [])
     whole = _COMPARE_ALL_ROWS + (() if task == RANKER else _COMPARE_A_QUERYS_ROWS)
-    for name in (objective, *([metrics] if isinstance(metrics, str) else metrics)):
-        if re.sub(r"[@-][\d.-]*$|(?<=^rank:).*", "", str(name).strip().lower()) in whole:
+    for name in (objective, *metric_names(parameters)):
+        if re.sub(r"[@-][\d.-]*$|(?<=^rank:).*", "", name.strip().lower()) in whole:
             raise SettingError(
                 f"{name} compares each row with all the others, and a rank sees only its own. Pass "
                 "workers=1, or choose another: survival:aft and XGBRanker's `group` divide well."

@@ -5,15 +5,17 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import cast
 
+from xgboost import Booster, DMatrix, callback
+from xgboost.callback import TrainingCallback
+
+from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.gang.rank.context import RankContext
+from spark_gpu_bind.xgboost import library
+from spark_gpu_bind.xgboost.fit.metrics import corrected
 from spark_gpu_bind.xgboost.fit.values import FitValues
 from spark_gpu_bind.xgboost.saved.description import History
-
-if TYPE_CHECKING:
-    from xgboost import Booster
-    from xgboost.callback import TrainingCallback
 
 TRAIN, VALIDATION = "train", "validation"
 STATE_ATTRIBUTE = "spark_gpu_bind_checkpoint"
@@ -38,92 +40,89 @@ def best_round(metric: str, scores: Sequence[float], maximize: bool | None) -> i
     return losses.index(min(losses))
 
 
+def best_so_far(history: History, values: FitValues, rounds: int | None = None) -> int | None:
+    """The best of the first `rounds`, by the last validation metric. None without stopping."""
+    if not (values.early_stopping_rounds and history.get(VALIDATION)):
+        return None
+    metric, scores = list(history[VALIDATION].items())[-1]
+    return best_round(metric, scores[:rounds], values.maximize)
+
+
+def stops_after(rounds: int, history: History, values: FitValues) -> bool:
+    best = best_so_far(history, values, rounds)
+    return best is not None and rounds - 1 - best >= (values.early_stopping_rounds or 0)
+
+
 def has_stopped(history: History, values: FitValues) -> bool:
     """Whether a fit with these values would have stopped early at some round of the history."""
-    if not (values.early_stopping_rounds and history.get(VALIDATION)):
-        return False
-    metric, scores = list(history[VALIDATION].items())[-1]
-    waits = (n - best_round(metric, scores[: n + 1], values.maximize) for n in range(len(scores)))
-    return max(waits) >= values.early_stopping_rounds
+    done = max(map(len, history.get(VALIDATION, {}).values()), default=0)
+    return any(stops_after(n + 1, history, values) for n in range(done))
 
 
-class Rounds:
-    """Works from the whole history, so that early stopping is the same after a resume.
+@dataclass(eq=False)
+class Rounds(TrainingCallback):
+    """A fit's only callback, which calls the user's: XGBoost 2.1 would call several in any order.
 
-    `before` and `after` count the rounds of other models that share the progress bar.
+    It works from the whole history, and numbers rounds as if the fit had never been interrupted.
     """
 
-    def __init__(
-        self, context: RankContext, values: FitValues, state: FitState, before: int, after: int
-    ) -> None:
-        self._before, self._after = before, after
-        self._context, self._state, self._total = context, state, values.n_estimators
-        self._interval = values.checkpoint_interval if values.checkpoint_dir else None
-        self._patience, self._maximize = values.early_stopping_rounds, values.maximize
-        self.history, self.done = copy.deepcopy(state.history), state.done
+    context: RankContext
+    values: FitValues
+    start: FitState
+    other_rounds: tuple[int, int]  # of the models before and after it in the progress bar
+    matrices: Sequence[tuple[DMatrix, str]]  # the training rows first, each with its name
+    target: NumpyFormat
 
-    @property
-    def best(self) -> int | None:
-        """The best round so far. None without early stopping."""
-        if not (self._patience and self.history.get(VALIDATION)):
-            return None
-        metric, scores = list(self.history[VALIDATION].items())[-1]
-        return best_round(metric, scores, self._maximize)
+    def __post_init__(self) -> None:
+        self.history, self.done = copy.deepcopy(self.start.history), self.start.done
+        counts_itself = (callback.EarlyStopping, callback.TrainingCheckPoint)
+        self._skipped = [
+            (each, 0 if isinstance(each, counts_itself) else self.done)
+            for each in self.values.callbacks
+        ]
 
-    def callback(self, xgb: Any) -> "TrainingCallback":
-        """The training callback that does all this."""
-        after = self._after_round
+    def before_training(self, model: Booster) -> Booster:
+        for each, skipped in self._skipped:
+            model = each.before_training(model)
+            if skipped and isinstance(each, callback.LearningRateScheduler):
+                each.after_iteration(model, skipped - 1, {})  # it sets the next round's rate
+        return model
 
-        class AfterRound(xgb.callback.TrainingCallback):  # type: ignore[misc]
-            def after_iteration(self, model: "Booster", epoch: int, evals_log: History) -> bool:
-                return after(model, evals_log)
+    def after_training(self, model: Booster) -> Booster:
+        for each in self.values.callbacks:
+            model = each.after_training(model)
+        return model
 
-        return AfterRound()
+    def before_iteration(self, model: Booster, epoch: int, log: TrainingCallback.EvalsLog) -> bool:
+        return any(each.before_iteration(model, epoch + n, log) for each, n in self._skipped)
 
-    def resumed(self, xgb: Any, callback: Any) -> object:
-        """A user's callback, with rounds numbered as if the fit had not been interrupted."""
-        skipped, kinds = self.done, xgb.callback
-        # These two add the booster's rounds themselves.
-        if not skipped or isinstance(callback, kinds.EarlyStopping | kinds.TrainingCheckPoint):
-            return callback
+    def after_iteration(self, model: Booster, epoch: int, log: TrainingCallback.EvalsLog) -> bool:
+        if epoch == 0:  # left alone, XGBoost warns and trains on the CPU
+            library.require_on(self.context.device, model)
+        stop = self._record(model, cast(History, log))  # only xgboost.cv logs anything but floats
+        return stop or any(each.after_iteration(model, epoch + n, log) for each, n in self._skipped)
 
-        class Renumbered(kinds.TrainingCallback):  # type: ignore[misc,name-defined]
-            def before_training(self, model: "Booster") -> object:
-                model = callback.before_training(model)
-                if isinstance(callback, kinds.LearningRateScheduler):  # it sets the next round's
-                    callback.after_iteration(model, skipped - 1, {})
-                return model
-
-            def after_training(self, model: "Booster") -> object:
-                return callback.after_training(model)
-
-            def before_iteration(self, model: "Booster", epoch: int, evals_log: History) -> object:
-                return callback.before_iteration(model, epoch + skipped, evals_log)
-
-            def after_iteration(self, model: "Booster", epoch: int, evals_log: History) -> object:
-                return callback.after_iteration(model, epoch + skipped, evals_log)
-
-        return Renumbered()
-
-    def _after_round(self, booster: "Booster", log: History) -> bool:
+    def _record(self, booster: Booster, log: History) -> bool:
         self.done += 1
+        for rows, metric, score in corrected(booster, self.values, self.matrices, self.target):
+            log[rows][metric][-1] = score
         latest = {}
         for rows, metrics in log.items():
             for metric, scores in metrics.items():
                 self.history.setdefault(rows, {}).setdefault(metric, []).append(float(scores[-1]))
                 latest[f"{rows}-{metric}"] = scores[-1]
-        best = self.best
-        stop = best is not None and self.done - 1 - best >= (self._patience or 0)
-        total = self._before + (self.done if stop else self._total) + self._after
-        self._context.progress(self._before + self.done, total, **latest)
-        due = self._interval and self.done % self._interval == 0 and self.done < self._total
-        if due and not stop and self._context.rank == 0:
+        values, (before, after) = self.values, self.other_rounds
+        stop = stops_after(self.done, self.history, values)
+        total = self.done if stop else values.n_estimators
+        self.context.progress(before + self.done, before + total + after, **latest)
+        due = values.checkpoint_dir and self.done % values.checkpoint_interval == 0
+        if due and self.done < total and self.context.rank == 0:
             self._checkpoint(booster)
         return stop
 
-    def _checkpoint(self, booster: "Booster") -> None:
-        state = replace(self._state, done=self.done, history=self.history)
+    def _checkpoint(self, booster: Booster) -> None:
+        state = replace(self.start, done=self.done, history=self.history)
         booster.set_attr(**{STATE_ATTRIBUTE: json.dumps(asdict(state))})
         saved = bytes(booster.save_raw("ubj"))
         booster.set_attr(**{STATE_ATTRIBUTE: None})
-        self._context.reporter.relay(saved)
+        self.context.reporter.relay(saved)

@@ -4,7 +4,6 @@ import json
 import pickle
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from pyspark import cloudpickle
 
@@ -23,7 +22,7 @@ _ONLY_BOOSTING = (
 _ONLY_SCORING = ("batch_size", *(name for name in KEYWORDS if name.endswith("_col")))
 
 
-def rows_key(given: Mapping[str, Any], values: FitValues) -> Hashable:
+def rows_key(given: Mapping[str, object], values: FitValues) -> Hashable:
     """Equal for sets that can share a load, while the objects in `given` are alive."""
     if values.checkpoint_dir:  # a restart resumes one booster
         return object()

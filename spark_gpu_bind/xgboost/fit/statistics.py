@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +13,7 @@ from spark_gpu_bind.gang.placement import Peer
 from spark_gpu_bind.xgboost.features.roles import LABEL, VALIDATION
 from spark_gpu_bind.xgboost.features.schema import CATEGORY, VECTOR, Feature, alias
 from spark_gpu_bind.xgboost.fit.labels import require_complete, without_negative_zero
+from spark_gpu_bind.xgboost.saved.description import Label
 
 WIDE_VECTOR = 1000
 SPARSE_DENSITY = 0.25
@@ -35,7 +35,7 @@ class Findings:
 
     rows: int
     held_out: int
-    distinct: dict[str, list[Any]] = field(default_factory=dict)  # of string columns and classes
+    distinct: dict[str, list[Label]] = field(default_factory=dict)  # of string columns and classes
     nonzero: dict[str, int] = field(default_factory=dict)  # entries in each wide vector column
     free_bytes: int | None = None  # on its GPU
     checksums: list[int] = field(default_factory=list)
@@ -73,7 +73,7 @@ class RowStatistics:
         }
         if self.classifies:
             open_ended[LABEL] = self.roles[LABEL]
-        distinct: dict[str, set[Any]] = {key: set() for key in open_ended}
+        distinct: dict[str, set[Label]] = {key: set() for key in open_ended}
         nonzero = {alias(n): 0 for n, feature in enumerate(features) if feature.kind == VECTOR}
         rows = 0
         for batch in rows_of(store, validation=False):
@@ -98,13 +98,13 @@ class RowStatistics:
         findings: Sequence[Findings],
         sparse: bool | None,
         settled: bool,
-    ) -> tuple[list[Feature], list[Any] | None]:
+    ) -> tuple[list[Feature], list[Label] | None]:
         """The finished features, and the classes."""
         rows = sum(found.rows for found in findings)
         if not rows:
             raise DataError("There are no rows to train on. Check the input's filters.")
 
-        def vocabulary(key: str, name: str) -> list[Any]:
+        def vocabulary(key: str, name: str) -> list[Label]:
             values = {value for found in findings for value in found.distinct[key]}
             self._require_few(name, values)
             return sorted(values)
@@ -113,7 +113,9 @@ class RowStatistics:
         for position, feature in enumerate(features):
             key, width = alias(position), feature.width or 0
             if key in findings[0].distinct:
-                feature = replace(feature, categories=tuple(vocabulary(key, feature.name)))
+                feature = replace(
+                    feature, categories=tuple(map(str, vocabulary(key, feature.name)))
+                )
             elif feature.kind == VECTOR and not settled:
                 nonzero = sum(found.nonzero[key] for found in findings)
                 thin = width > WIDE_VECTOR and nonzero < SPARSE_DENSITY * rows * width
@@ -121,7 +123,7 @@ class RowStatistics:
             finished.append(feature)
         return finished, vocabulary(LABEL, self.roles[LABEL]) if self.classifies else None
 
-    def _require_few(self, name: str, values: set[Any]) -> None:
+    def _require_few(self, name: str, values: set[Label]) -> None:
         if len(values) > self.max_categories:
             raise DataError(
                 f"Column {name!r} has more than {self.max_categories} distinct values. Leave it "

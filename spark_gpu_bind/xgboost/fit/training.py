@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.errors import DataError, PreflightError
@@ -12,18 +12,13 @@ from spark_gpu_bind.storage.checkpoints import BoosterCheckpoint
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.encoder import Encoder
 from spark_gpu_bind.xgboost.features.roles import LABEL, VALIDATION
-from spark_gpu_bind.xgboost.features.schema import Feature
-from spark_gpu_bind.xgboost.fit import boosting, communicator, constraints, gpu_memory, resuming
+from spark_gpu_bind.xgboost.features.schema import Feature, with_zeros_known
+from spark_gpu_bind.xgboost.fit import communicator, gpu_memory
 from spark_gpu_bind.xgboost.fit.checksum import checksum, checksum_by_column
-from spark_gpu_bind.xgboost.fit.matrices import MatrixBuilder
-from spark_gpu_bind.xgboost.fit.rounds import FitState, Rounds
 from spark_gpu_bind.xgboost.fit.sharing import MATRIX_PARAMETERS, PickledAlone, matrix_key
 from spark_gpu_bind.xgboost.fit.statistics import Findings, RowStatistics
 from spark_gpu_bind.xgboost.fit.values import FitValues
-from spark_gpu_bind.xgboost.saved.description import CLASSIFIER, Description, Label, booster_facts
-
-if TYPE_CHECKING:
-    from xgboost import DMatrix
+from spark_gpu_bind.xgboost.saved.description import CLASSIFIER, Description, Label
 
 log = logs.logger(__name__)
 
@@ -79,15 +74,12 @@ class Training:
         if VALIDATION in self.roles and not any(found.held_out for found in findings):
             raise DataError("There are no validation rows. Check `validation`, or remove it.")
 
-        encoder = Encoder(features, values.missing, target)
+        encoder = Encoder(features, values.missing, target)  # it refuses zeros of unknown meaning
         external = gpu_memory.needs_external_memory(values.external_memory, encoder, findings)
         log.debug("Rank %d: %d rows, external=%s", context.rank, own.rows, external)
-        builder = MatrixBuilder(
-            context, encoder, target, self.roles, classes, self.censored, external
-        )
         blank = Description(
             task=values.task,
-            features=tuple(features),
+            features=with_zeros_known(features, False),
             classes=None if classes is None else tuple(classes),
             label=self.roles[LABEL] if single_label else None,
             missing=values.missing,
@@ -95,27 +87,33 @@ class Training:
             outputs=0,
             rounds=0,
         )
-        fresh = resuming.fresh_states(features, classes, findings)
         if arguments := findings[0].tracker:
             communicator.join(context, arguments, ports)
         with (
-            gpu_memory.explaining_exhaustion(context, encoder, target, external)
+            gpu_memory.explaining_exhaustion(context, encoder, external)
             if context.device.is_gpu
             else library.explaining_hidden_gpus()
         ):
-            return self._train_each(context, builder, blank, fresh)
+            return self._train_each(context, encoder, external, blank, findings)
 
     def _train_each(
         self,
         context: RankContext,
-        builder: MatrixBuilder,
+        encoder: Encoder,
+        external: bool,
         blank: Description,
-        fresh: Sequence[FitState],
+        findings: Sequence[Findings],
     ) -> list[Trained]:
-        sets, device = [each.values for each in self.sets], context.device
+        # These import XGBoost, which the driver does without.
+        from spark_gpu_bind.xgboost.fit import boosting, matrices, resuming, rounds
+
+        builder = matrices.MatrixBuilder(
+            context, encoder, self.roles, blank.classes, self.censored, external
+        )
+        fresh = resuming.fresh_states(blank.features, blank.classes, findings)
+        sets = [each.values for each in self.sets]
         keys, lengths = [*map(matrix_key, sets)], [values.n_estimators for values in sets]
         quantise = [n for n, key in enumerate(keys) if not (n and key and key == keys[n - 1])]
-        matrices: list[tuple[DMatrix, str]] = []
         models: list[Trained] = []
         for n, values in enumerate(sets):
             if n and context.all_gather(sum(len(m.booster) for m in models))[0] > self.most_bytes:
@@ -123,19 +121,18 @@ class Training:
             start = resuming.choose_start(
                 values, fresh, self.continued, self.own_checkpoint, self.other_checkpoints
             )
-            chosen = boosting.parameters(values, device, blank.classes, start.booster is not None)
-            chosen = constraints.by_position(chosen, blank.features)
+            chosen = boosting.parameters(values, context.device, blank, start.booster is not None)
             log.debug("Rank %d: %s, new matrix=%s", context.rank, chosen, n in quantise)
             if n in quantise:
-                matrices.clear()  # first, so that the GPU never holds two
                 options = {name: chosen[name] for name in MATRIX_PARAMETERS if name in chosen}
-                matrices = builder.build_all(options, last=n == quantise[-1])
+                builder.build_all(options, last=n == quantise[-1])
             others = sum(lengths[:n]), sum(lengths[n + 1 :])
-            progress = Rounds(context, values, start.state, *others)
-            boosted = boosting.boost(values, chosen, matrices, start.booster, progress, device)
+            progress = rounds.Rounds(
+                context, values, start.state, others, builder.matrices, encoder.target
+            )
+            model = boosting.boost(chosen, start.booster, progress, blank)
             if context.rank == 0:
-                models.append(_described(boosted, blank, start.superseded))
-            del boosted
+                models.append(Trained(*model, start.superseded))
         return models
 
     def _require_suitable(self, context: RankContext) -> None:
@@ -165,11 +162,3 @@ class Training:
                 "classifier needs at least two."
             )
         return classes
-
-
-def _described(boosted: boosting.Boosted, blank: Description, superseded: list[str]) -> Trained:
-    facts = booster_facts(boosted.booster, library.xgboost().__version__)
-    description = replace(
-        blank, best_iteration=boosted.best_round, history=boosted.history, **facts
-    )
-    return Trained(bytes(boosted.booster.save_raw("ubj")), description, superseded)

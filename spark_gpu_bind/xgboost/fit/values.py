@@ -1,8 +1,8 @@
 """An estimator's parameters for one fit, checked once on the driver."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pyspark.sql import DataFrame
 
@@ -11,8 +11,15 @@ from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.gang.network import Network
 from spark_gpu_bind.gang.options import GangOptions
 from spark_gpu_bind.storage.locations import PathLike
+from spark_gpu_bind.xgboost.features.roles import ROLES
 from spark_gpu_bind.xgboost.fit.objectives import booster_parameters
+from spark_gpu_bind.xgboost.keywords import Metric, Objective
 from spark_gpu_bind.xgboost.saved.description import Task
+
+if TYPE_CHECKING:
+    from xgboost.callback import TrainingCallback
+
+_AS_GIVEN = (*ROLES, "features", "obj", "custom_metric")
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,16 @@ class FitValues:
     max_categories: int
     sparse: bool | None
     external_memory: bool | None
-    obj: Callable[..., object] | None
-    custom_metric: Callable[..., object] | None
-    callbacks: Sequence[object]
+    obj: Objective | None
+    custom_metric: Metric | None
+    callbacks: Sequence["TrainingCallback"]
     checkpoint_dir: PathLike | None
     checkpoint_interval: int
     max_restarts: int
     balance: bool
     direct_read: bool
     gang: GangOptions
-    parameters: Mapping[str, Any]
+    parameters: Mapping[str, object]
 
     @classmethod
     def checked(cls, task: Task, given: Mapping[str, Any]) -> Self:
@@ -59,14 +66,12 @@ class FitValues:
         if stops_early and given["validation"] is None:
             raise SettingError("early_stopping_rounds needs `validation`: a column or a DataFrame.")
         callbacks = given["callbacks"] or ()
+        callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+        if not all(hasattr(each, "after_iteration") for each in callbacks):
+            raise SettingError("callbacks must be instances of xgboost.callback.TrainingCallback.")
         return cls(
             task=task,
-            features=given["features"],
-            label=given["label"],
-            weight=given["weight"],
-            base_margin=given["base_margin"],
-            group=given["group"],
-            validation=given["validation"],
+            **{name: given[name] for name in _AS_GIVEN},
             n_estimators=count("n_estimators"),
             early_stopping_rounds=patience,
             maximize=flag("maximize"),
@@ -74,9 +79,7 @@ class FitValues:
             max_categories=count("max_categories"),
             sparse=flag("sparse"),
             external_memory=flag("external_memory"),
-            obj=given["obj"],
-            custom_metric=given["custom_metric"],
-            callbacks=list(callbacks) if isinstance(callbacks, Iterable) else [callbacks],
+            callbacks=callbacks,
             checkpoint_dir=given["checkpoint_dir"] or None,
             checkpoint_interval=count("checkpoint_interval"),
             max_restarts=count("max_restarts", least=0),
@@ -95,7 +98,7 @@ class FitValues:
         )
 
     @staticmethod
-    def missing_number(given: Any) -> float:
+    def missing_number(given: float | str | None) -> float:
         """The `missing` keyword as a number; NaN for None. Raises SettingError."""
         try:
             return float("nan" if given is None else given)

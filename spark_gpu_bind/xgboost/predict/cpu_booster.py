@@ -9,78 +9,34 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
 
-import numpy as np
-from numpy.typing import NDArray
-
+from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.masks import MASK
 from spark_gpu_bind.errors import GpuBindError, NoGpuError
 from spark_gpu_bind.helpers import Helper, HelperError, requests
-from spark_gpu_bind.xgboost import library
-from spark_gpu_bind.xgboost.predict.prediction import CONTRIBUTIONS, LEAVES, RAW, VALUE
+from spark_gpu_bind.xgboost.predict.predictor import Predictor, Request, Scores
 
-if TYPE_CHECKING:
-    from xgboost import Booster
-
-Scores = dict[str, NDArray[np.float32]]
 _ROWS_FOR_THREADS = 256  # with fewer, waking threads takes longer than the work
-
-
-class Request(NamedTuple):
-    matrix: Any  # NumPy's, or SciPy's sparse one
-    margins: NDArray[np.float32] | None
-    wanted: Sequence[str]
 
 
 def cpu_booster(saved: bytes) -> Callable[[Request], Scores]:
     """Loads on first use. Threads may share it, and it survives a fork."""
     if os.environ.get(MASK) == "":
-        return _Here(saved)
+        return _here(saved)
     try:
         libcuda.library()  # starts nothing
     except NoGpuError:
-        return _Here(saved)
+        return _here(saved)
     by_process: dict[int, _InHelper] = {}
     return lambda request: by_process.setdefault(os.getpid(), _InHelper(saved))(request)
 
 
-class _Here:
-    def __init__(self, saved: bytes) -> None:
-        self._saved = saved
-        self._boosters: dict[int, Booster] = {}  # setting nthread would disturb other threads
-
-    def __call__(self, request: Request) -> Scores:
-        matrix, margins, wanted = request
-        threads = 1 if matrix.shape[0] < _ROWS_FOR_THREADS else 0  # 0 is all
-        if (booster := self._boosters.get(threads)) is None:
-            booster = library.load_booster(self._saved)
-            booster.set_param({"device": "cpu", "nthread": threads})
-            self._boosters[threads] = booster
-        scores = {
-            name: booster.inplace_predict(
-                matrix, predict_type=kind, base_margin=margins, validate_features=False
-            )
-            for name, kind in {VALUE: "value", RAW: "margin"}.items()
-            if name in wanted
-        }
-        if others := [name for name in wanted if name not in scores]:
-            types = {"feature_types": booster.feature_types, "enable_categorical": True}
-            copied = library.xgboost().DMatrix(
-                matrix, base_margin=margins, nthread=threads, **types
-            )
-        for name in others:
-            scores[name] = booster.predict(
-                copied,
-                pred_contribs=name == CONTRIBUTIONS,
-                pred_leaf=name == LEAVES,
-                validate_features=False,
-            )
-        if LEAVES in scores:  # one tree's come back flat
-            scores[LEAVES] = scores[LEAVES].reshape(matrix.shape[0], -1)
-        return scores
+def _here(saved: bytes) -> Callable[[Request], Scores]:
+    # One for each number of threads, since setting it would disturb a call that is under way.
+    using = functools.cache(lambda threads: Predictor(saved, CPU, threads))
+    return lambda request: using(1 if request.matrix.shape[0] < _ROWS_FOR_THREADS else 0)(request)
 
 
 class _InHelper:
@@ -116,7 +72,7 @@ class _InHelper:
 
 def _serve(saved: bytes) -> Iterator[Scores | Exception]:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group
-    booster = _Here(saved)
+    booster = _here(saved)
     for request, _ in requests(Request):
         try:
             yield booster(request)

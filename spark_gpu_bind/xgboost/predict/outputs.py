@@ -1,99 +1,51 @@
-"""The columns that `transform` adds, built in the JVM from the few numbers that tasks return."""
+"""Which columns a model gives. Spark builds them for `transform`, and NumPy for `predict`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
-from pyspark.ml.functions import array_to_vector
-from pyspark.sql import Column
-from pyspark.sql import functions as F
-from pyspark.sql import types as T
-
-from spark_gpu_bind.data.columns import Columns, column
+from spark_gpu_bind.data.columns import Columns
 from spark_gpu_bind.errors import SettingError
-from spark_gpu_bind.xgboost.predict.prediction import CONTRIBUTIONS, LEAVES, RAW, VALUE
-from spark_gpu_bind.xgboost.saved.description import CLASSIFIER, Description
+from spark_gpu_bind.xgboost.predict.predictor import CONTRIBUTIONS, LEAVES, RAW, VALUE
+from spark_gpu_bind.xgboost.saved.description import CLASSIFIER, Description, Label
 
-_EXACT_IN_DOUBLE = 2**53
-
-
-def task_outputs(model: Description, values: Mapping[str, Any]) -> T.StructType:
-    def per_output(kind: T.DataType) -> T.DataType:
-        return T.ArrayType(kind) if model.outputs > 1 else kind
-
-    wanted = T.StructType().add(VALUE, per_output(T.FloatType()))
-    if model.task == CLASSIFIER and values["raw_prediction_col"]:
-        wanted.add(RAW, per_output(T.FloatType()))
-    if values["contributions_col"]:
-        wanted.add(CONTRIBUTIONS, per_output(T.ArrayType(T.FloatType())))
-    if values["leaf_col"]:
-        wanted.add(LEAVES, T.ArrayType(T.IntegerType()))
-    return wanted
+Kind = Literal[
+    "number", "decisions", "class", "index", "label_index", "probabilities", "margins",
+    "contributions", "leaves",
+]  # fmt: skip
+_SOURCES = {"margins": RAW, "contributions": CONTRIBUTIONS, "leaves": LEAVES}
 
 
-def added_columns(
-    model: Description, values: Mapping[str, Any], result: Callable[[str], Column], table: Columns
-) -> list[tuple[str, Column]]:
-    makers: dict[str, Callable[[], Column]] = {
-        "prediction_col": lambda: result(VALUE).cast(
-            "array<double>" if model.outputs > 1 else "double"
-        )
-    }
+class Outputs(NamedTuple):
+    columns: dict[str, Kind]  # by name
+    wanted: list[str]  # the predictor's scores that they are made from
+    classes: Sequence[Label]  # Spark's evaluators take only doubles, so numbers become those
+    label: str | None  # the table's column, if it is needed
+
+
+def outputs(model: Description, values: Mapping[str, object], table: Columns) -> Outputs:
+    """`values` are the model's parameters. Raises SettingError if two columns share a name."""
+    classes = model.classes or ()
+    if numeric := all(map(_is_exact_in_double, classes)):
+        classes = tuple(map(float, classes))
+    kinds: dict[str, Kind] = {"prediction_col": "number"}
     if model.task == CLASSIFIER:
-        makers |= _classifier_columns(model, result, table)
-    makers["contributions_col"] = lambda: result(CONTRIBUTIONS)
-    makers["leaf_col"] = lambda: result(LEAVES)
-    return [(values[name], make()) for name, make in makers.items() if values[name]]
-
-
-def require_distinct(names: Sequence[str]) -> None:
-    if len(set(names)) < len(names):
+        kinds["prediction_col"] = "class" if classes else "decisions"  # of several yes-or-no labels
+        kinds |= {"probability_col": "probabilities", "raw_prediction_col": "margins"}
+    if not numeric or classes != tuple(range(len(classes))):
+        kinds["prediction_index_col"] = "index"
+        if values["label_index_col"] and model.label is not None and model.label in table:
+            kinds["label_index_col"] = "label_index"
+    elif classes:
+        kinds["prediction_col"] = "index"
+    kinds |= {"contributions_col": "contributions", "leaf_col": "leaves"}
+    named = [(str(values[key]), kind) for key, kind in kinds.items() if values[key]]
+    if len(dict(named)) < len(named):
+        names = [name for name, _ in named]
         raise SettingError(f"Two output columns share a name: {names}. Give each its own.")
+    others = [_SOURCES[kind] for _, kind in named if kind in _SOURCES]
+    label = model.label if "label_index_col" in kinds else None
+    return Outputs(dict(named), [VALUE, *others], classes, label)
 
 
-def are_doubles(classes: Sequence[Any]) -> bool:
-    """Whether predictions of these classes come back as doubles."""
-    return all(type(c) in (int, float) and abs(c) <= _EXACT_IN_DOUBLE for c in classes)
-
-
-def _position(array: Column, element: Column) -> Column:
-    return F.call_function("array_position", array, element)  # Spark 3.5's wrapper takes no column
-
-
-def _classifier_columns(
-    model: Description, result: Callable[[str], Column], table: Columns
-) -> dict[str, Callable[[], Column]]:
-    value, binary = result(VALUE), model.outputs == 1
-
-    def vector(scores: Column, first_class: Column) -> Column:
-        return array_to_vector(F.array(first_class, scores) if binary else scores)
-
-    makers = {
-        "probability_col": lambda: vector(value, F.lit(1.0).cast("float") - value),
-        "raw_prediction_col": lambda: vector(result(RAW), -result(RAW)),
-    }
-    if model.classes is None:  # several yes-or-no labels
-        if binary:
-            return makers | {"prediction_col": lambda: F.array((value > 0.5).cast("double"))}
-        decided = F.array(*((value[n] > 0.5).cast("double") for n in range(model.outputs)))
-        return makers | {"prediction_col": lambda: decided}
-
-    index = (value > 0.5) if binary else _position(value, F.array_max(value)) - 1
-    classes = list(model.classes)
-    numeric = are_doubles(classes)
-    if numeric and classes == list(range(len(classes))):
-        return makers | {"prediction_col": lambda: index.cast("double")}
-    # Spark's evaluators take only doubles, so numbers come back as doubles.
-    labels = F.array(*(F.lit(float(c) if numeric else c) for c in classes))
-    makers["prediction_col"] = lambda: F.element_at(labels, index.cast("int") + 1)
-    makers["prediction_index_col"] = lambda: index.cast("double")
-    if model.label is not None and model.label in table:
-        kind = (
-            "double" if numeric else {str: "string", bool: "boolean"}.get(type(classes[0]), "long")
-        )
-        label = column(table.find(model.label, "label").name)
-        convert = (
-            label.try_cast if hasattr(Column, "try_cast") else label.cast
-        )  # Spark 4 would raise
-        position = _position(labels, convert(kind))
-        makers["label_index_col"] = lambda: F.when(position > 0, position - 1).cast("double")
-    return makers
+def _is_exact_in_double(label: Label) -> bool:
+    return not isinstance(label, str | bool) and abs(label) <= 2**53

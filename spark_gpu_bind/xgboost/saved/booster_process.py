@@ -13,7 +13,7 @@ class Examined(NamedTuple):
 
     objective: str
     names: list[str]
-    categories: list[list[object] | None]
+    categories: dict[int, list[object]]  # by column
     facts: BoosterFacts
     saved: bytes
 

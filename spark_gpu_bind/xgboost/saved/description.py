@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Literal, TypedDict, cast, get_args
 
@@ -38,7 +39,7 @@ class Description:
     inputs: int  # the matrix's width
     outputs: int
     rounds: int
-    classes: tuple[Any, ...] | None = None  # None unless one label chooses among classes
+    classes: tuple[Label, ...] | None = None  # None unless one label chooses among classes
     label: str | None = None
     missing: float = math.nan
     best_iteration: int | None = None
@@ -58,29 +59,18 @@ class Description:
             for n in range(feature.width or self.inputs)
         ]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         """Strict JSON has no NaN or infinity: they are written as text."""
-        values = asdict(self)
-        values["missing"] = _strict(self.missing)
-        values["history"] = _map_history(self.history, _strict)
-        return values
+        history = _map_history(self.history, _strict)
+        return asdict(self) | {"missing": _strict(self.missing), "history": history}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Description":
         """The reverse of `to_json`."""
-        features = tuple(
-            Feature(
-                **feature | {key: _tuple(feature.get(key)) for key in ("categories", "elements")}
-            )
-            for feature in values["features"]
-        )
-        changed: dict[str, Any] = {
-            "features": features,
-            "classes": _tuple(values["classes"]),
-            "missing": float(values["missing"]),
-            "history": _map_history(values["history"], float),
-        }
-        return cls(**(values | changed))
+        features = tuple(Feature(**_with_tuples(feature)) for feature in values["features"])
+        missing, history = float(values["missing"]), _map_history(values["history"], float)
+        changed = {"features": features, "missing": missing, "history": history}
+        return cls(**_with_tuples(values | changed))
 
 
 def booster_facts(booster: "Booster", version: str) -> BoosterFacts:
@@ -103,15 +93,15 @@ def booster_facts(booster: "Booster", version: str) -> BoosterFacts:
     }
 
 
-def _tuple(items: list[Any] | None) -> tuple[Any, ...] | None:
-    return None if items is None else tuple(items)
+def _with_tuples(record: dict[str, object]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in record.items()}
 
 
 def _strict(number: float) -> float | str:
     return number if math.isfinite(number) else str(number)
 
 
-def _map_history(history: History, convert: Any) -> History:
+def _map_history(history: History, convert: Callable[[float], object]) -> object:
     return {
         rows: {metric: list(map(convert, scores)) for metric, scores in metrics.items()}
         for rows, metrics in history.items()

@@ -18,6 +18,7 @@ from spark_gpu_bind.xgboost.saved.description import (
     RANKER,
     REGRESSOR,
     Description,
+    Label,
     Task,
 )
 
@@ -26,7 +27,7 @@ def adopt(
     trained: Any,
     features: str | Sequence[str] | None,
     categories: Mapping[str, Sequence[object]] | None,
-    classes: Sequence[Any] | None,
+    classes: Sequence[Label] | None,
     label: str | None,
     missing: float | None,
     sparse: bool | None,
@@ -39,6 +40,8 @@ def adopt(
         sparse = trained.getOrDefault("enable_sparse_data_optim") if sparse is None else sparse
     elif missing is None:
         missing = getattr(trained, "missing", None)
+    if sparse is None and missing == 0:  # zeros are missing either way
+        sparse = False
 
     objective, facts = booster.objective, booster.facts
     classifies = _classifies(trained, objective)
@@ -53,7 +56,7 @@ def adopt(
     given = range(count) if classes is None else classes
     description = Description(
         task=task,
-        features=_features(booster, features, categories or {}, bool(sparse)),
+        features=_features(booster, features, categories or {}, sparse),
         classes=tuple(getattr(c, "item", lambda c=c: c)() for c in given) if single_label else None,
         label=label,
         missing=math.nan if missing is None else float(missing),
@@ -111,7 +114,7 @@ def _features(
     booster: Examined,
     given: str | Sequence[str] | None,
     categories: Mapping[str, Sequence[object]],
-    sparse: bool,
+    sparse: bool | None,
 ) -> tuple[Feature, ...]:
     own = booster.names
     columns = names(given or own)
@@ -122,7 +125,7 @@ def _features(
         raise DataError(f"The booster was trained on {own}. List `features` in that order.")
     if unknown := [name for name in categories if name not in columns]:
         raise DataError(f"`categories` names {unknown}, which are not among the features.")
-    stored = _as_texts(dict(zip(columns, booster.categories, strict=False)))
+    stored = _as_texts({c: booster.categories.get(n) for n, c in enumerate(columns)})
     texts = stored | _as_texts(categories)
     for name, values in stored.items():
         if texts[name][: len(values)] != values and set(texts[name]) & set(values):

@@ -22,23 +22,23 @@ class Metadata:
 
     class_name: str
     uid: str
-    values: Mapping[str, Any]
-    defaults: Mapping[str, Any]
+    values: Mapping[str, object]
+    defaults: Mapping[str, object]
     left_out: tuple[str, ...]
 
     @classmethod
     def of(
         cls,
         stage: Params,
-        values: Mapping[str, Any],
-        defaults: Mapping[str, Any],
+        values: Mapping[str, object],
+        defaults: Mapping[str, object],
         left_out: Sequence[str] = (),
     ) -> Self:
         """The record of an estimator or a model, given its plain values."""
         known = {name: value for name, value in defaults.items() if value is not None}
         return cls(CLASS_PREFIX + type(stage).__name__, stage.uid, values, known, tuple(left_out))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         """With the keys that Spark's readers look for."""
         return {
             "class": self.class_name,
@@ -60,7 +60,7 @@ class Metadata:
         return cls(str(record["class"]), record["uid"], values, defaults, left_out)
 
 
-def plain_values(values: Mapping[str, object]) -> dict[str, Any]:
+def plain_values(values: Mapping[str, object]) -> dict[str, object]:
     """The parameters that JSON can hold, as it gives them back. Code and data are left out."""
     plain = {}
     for name, value in values.items():

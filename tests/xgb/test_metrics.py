@@ -1,0 +1,87 @@
+"""On ranks whose rows differ, every metric is the one that XGBoost gives for the whole table."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import xgboost as xgb
+from harness import xgboost_before
+from sklearn.metrics import f1_score
+
+from spark_gpu_bind.binding.assignment import CPU
+from spark_gpu_bind.data.formats import NumpyFormat
+from spark_gpu_bind.xgboost import XGBClassifier, XGBRanker
+from spark_gpu_bind.xgboost.fit import metrics
+
+pytestmark = pytest.mark.xgboost_versions
+AREAS = ["aucpr", "auc"]
+
+
+def noisy(rows, classes=2, seed=0):
+    random = np.random.default_rng(seed)
+    x = np.sort(random.normal(size=rows)).astype("f4")
+    label = np.digitize(x + random.normal(size=rows), [0.5, 1.5][: classes - 1])
+    return pd.DataFrame({"x": x, "label": label, "weight": random.uniform(0, 2, rows)})
+
+
+def scores_of_one_process(booster, matrix, names, custom=None):
+    booster.set_param([("eval_metric", name) for name in names])
+    text = booster.eval_set([(matrix, "all")], feval=custom, output_margin=False)
+    pairs = (each.removeprefix("all-").split(":") for each in text.split()[1:])
+    return {name: float(score) for name, score in pairs}
+
+
+def last(history):
+    return {name: scores[-1] for name, scores in history.items()}
+
+
+def f1(chances, matrix):
+    guesses = chances > 0.5 if chances.ndim == 1 else chances.argmax(1)
+    weighted = {"average": "macro", "sample_weight": matrix.get_weight()}
+    return "f1", f1_score(matrix.get_label(), guesses, **weighted)
+
+
+@pytest.mark.parametrize(
+    ("classes", "names"), [(2, ["error", "rmse", "mae", "mphe", "logloss", *AREAS]), (3, AREAS)]
+)
+def test_a_classifiers_metrics_are_the_tables(engine, classes, names):
+    frame = noisy(900, classes)
+    frame["held"] = (frame.index % 3 == 0) & (frame.index >= 450)  # the first rank has none
+    halves = engine.table(frame[:450]).union(engine.table(frame[450:]))
+    values = {"features": "x", "weight": "weight", "validation": "held", "balance": False}
+    estimator = engine.make(XGBClassifier, eval_metric=names, custom_metric=f1, **values)
+    model = estimator.fit(halves)
+    for name, rows in {"train": frame[~frame.held], "validation": frame[frame.held]}.items():
+        matrix = xgb.DMatrix(rows[["x"]], rows.label, weight=rows.weight)
+        expected = scores_of_one_process(model.get_booster(), matrix, names, f1)
+        assert last(model.evals_result[name]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_rankers_metrics_are_the_tables(engine):
+    def queries(scores, matrix):
+        return "queries", np.count_nonzero(matrix.get_group() == 30)
+
+    frame = noisy(210).sample(frac=1, random_state=0).assign(query=np.arange(210) // 30)
+    names = ["ndcg@5", "map", "pre@3", *AREAS]
+    values = {"features": "x", "group": "query", "eval_metric": names, "custom_metric": queries}
+    model = engine.make(XGBRanker, n_estimators=2, **values).fit(engine.table(frame))
+    matrix = xgb.DMatrix(frame[["x"]], frame.label, qid=frame["query"])
+    expected = scores_of_one_process(model.get_booster(), matrix, names) | {"queries": 7}
+    assert last(model.evals_result["train"]) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["binary", "fractions", "classes", "labels", "thinned"])
+@pytest.mark.parametrize("seed", range(3))
+def test_areas_are_computed_as_xgboost_does(kind, seed, monkeypatch):
+    if kind == "labels" and xgboost_before(3, 4):
+        pytest.skip("XGBoost has no areas for several labels")
+    frame = noisy(3000, 3 if kind == "classes" else 2, seed)
+    other = {"fractions": frame.label * 0.8 + 0.1, "labels": np.c_[frame.label, frame.x < -1]}
+    matrix = xgb.DMatrix(frame[["x"]], other.get(kind, frame.label), weight=frame.weight)
+    many = {"objective": "multi:softprob", "num_class": 3} if kind == "classes" else {}
+    common = {"objective": "binary:logistic", "disable_default_eval_metric": True, "nthread": 1}
+    booster = xgb.train(common | many, matrix, 4**seed)
+    if kind == "thinned":
+        monkeypatch.setattr(metrics, "_MOST_THRESHOLDS", 100)
+    expected = scores_of_one_process(booster, matrix, AREAS)
+    got = metrics._areas(booster, matrix, NumpyFormat(CPU))
+    assert got == pytest.approx(expected, abs=1 / 200 if kind == "thinned" else 1e-5)
