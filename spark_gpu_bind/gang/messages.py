@@ -44,6 +44,7 @@ class Relay(NamedTuple):
 
 class Gather(NamedTuple):
     value: Json
+    call: str  # what the user's code called, which must be the same on every rank
 
 
 class Returning(NamedTuple):

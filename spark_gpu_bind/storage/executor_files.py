@@ -28,6 +28,10 @@ class ExecutorFiles:
     def read(self, path: str) -> bytes | None:
         return data.getvalue() if self._fetch("read", path, data := io.BytesIO()) else None
 
+    def write(self, path: str, data: bytes) -> None:
+        with self.writing(path) as stream:
+            stream.write(data)
+
     def copy_to(self, path: str, file: IO[bytes]) -> None:
         if not self._fetch("read", path, file):
             raise FileNotFoundError(f"{path} is absent")

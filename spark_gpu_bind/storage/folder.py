@@ -1,31 +1,33 @@
 """A few files in a folder, replaced together: a reader gets all the old ones or all the new.
 
-    take the turn to write -> copy the old files into one archive -> write -> delete the archive
+    claim the folder -> copy the old files aside -> write the new ones -> delete the copy
 
-While a whole archive is there, readers use it, so a save may fail or be killed at any step. Nothing
-is renamed, so object stores, links and mount points need no care, and other files are left alone.
+While the copy is whole, readers use it, so a save may fail or be killed at any step. Nothing is
+renamed, so object stores, links and mount points need no care, and other files are left alone.
 """
 
 import contextlib
 import io
 import posixpath
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.errors import ModelFileError
+from spark_gpu_bind.storage.claims import CLAIM, claimed
 from spark_gpu_bind.storage.locations import PathLike, locate
 from spark_gpu_bind.storage.systems import explaining
-from spark_gpu_bind.storage.turns import CLAIM, turn_to_write
+from spark_gpu_bind.storage.whole import Files, WholeFolder
 
+__all__ = ["Files", "Folder"]
 log = logs.logger(__name__)
 T = TypeVar("T")
-Files = Mapping[str, bytes]
-_PREVIOUS = ".spark-gpu-bind-previous"  # beside the folder, if a save of format 1 was killed
-_ARCHIVE = ".spark-gpu-bind-previous.zip"
+_COPY = ".spark-gpu-bind-old"
+# Where the old files are if a save of an earlier version was killed: beside the folder, or in it.
+_FORMAT_1_COPY, _FORMAT_2_COPY = ".spark-gpu-bind-previous", ".spark-gpu-bind-previous.zip"
 _READINGS = 50
 
 
@@ -44,8 +46,8 @@ class Folder:
     def __init__(
         self, location: PathLike, spark: SparkSession | None, names: Sequence[str]
     ) -> None:
-        self._place, self._names = locate(location, spark), names
-        self.location, self._system, self._path = self._place
+        self.location, self._system, self._path = locate(location, spark)
+        self._names, self._copy = names, WholeFolder(self._system, f"{self._path}/{_COPY}")
 
     def read(self, parse: Callable[[Files], T]) -> T:
         """What `parse` makes of the files that exist.
@@ -77,40 +79,51 @@ class Folder:
 
         If the folder holds anything, `approve` is called with the old files, and may raise.
         """
-        system, archive = self._system, f"{self._path}/{_ARCHIVE}"
+        system, path = self._system, self._path
         with explaining("write", self.location):
-            system.names(self._path)  # refuses a plain file
-            with turn_to_write(self._place):
-                if (old := self._archived()) is not None:
-                    log.debug("An earlier save to %s did not finish", self._path)
-                    if old:
-                        approve(old)
-                else:
-                    old = self._in_place()
-                    if old or self._holds_anything():
-                        approve(old)
-                    self._archive(old)
+            system.names(path)  # refuses a plain file
+            with claimed(system, path):
+                unfinished = self._copied()
+                old = self._in_place() if unfinished is None else unfinished
+                if old or (unfinished is None and self._holds_anything()):
+                    approve(old)
+                if self._copy.read() is None:
+                    self._copy.delete()
+                    self._copy.write(old)
+                system.delete(f"{path}/{_FORMAT_2_COPY}")
                 try:
                     self._write(files)
                 except BaseException:
-                    with contextlib.suppress(Exception):  # or else the archive stays, and is read
+                    with contextlib.suppress(Exception):  # or else the copy stays, and is read
                         self._write(old)
-                        system.delete(archive)
+                        self._copy.delete()
                     raise
-                system.delete(archive)
+                self._copy.delete()
                 with contextlib.suppress(Exception):
-                    system.delete(self._path + _PREVIOUS, folder=True)
+                    system.delete(path + _FORMAT_1_COPY, folder=True)
 
     def _current(self) -> Files:
         with explaining("read", self.location):
-            return self._in_place() if (old := self._archived()) is None else old
+            return self._in_place() if (old := self._copied()) is None else old
+
+    def _copied(self) -> Files | None:
+        """The old files, if a save is under way or did not finish."""
+        if (old := self._copy.read()) is not None:
+            return old
+        data = self._system.read(f"{self._path}/{_FORMAT_2_COPY}") or b""
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return {name: archive.read(name) for name in self._names if name in archive.namelist()}
+        return None
 
     def _in_place(self) -> Files:
-        for folder in (self._path, self._path + _PREVIOUS):
-            found = {name: self._system.read(f"{folder}/{name}") for name in self._names}
-            if files := {name: data for name, data in found.items() if data is not None}:
-                return files
-        return {}
+        if not (files := self._files_in(self._path)):
+            with contextlib.suppress(Exception):  # the user's rights may end at the folder
+                return self._files_in(self._path + _FORMAT_1_COPY)
+        return files
+
+    def _files_in(self, folder: str) -> Files:
+        found = {name: self._system.read(f"{folder}/{name}") for name in self._names}
+        return {name: data for name, data in found.items() if data is not None}
 
     def _holds_anything(self) -> bool:
         """A first save that failed leaves empty folders behind."""
@@ -118,26 +131,8 @@ class Folder:
         return any(
             self._system.names(f"{self._path}/{name}") if name in ours else True
             for name in self._system.names(self._path)
-            if name != _ARCHIVE and not CLAIM.fullmatch(name)
+            if name not in (_COPY, _FORMAT_2_COPY) and not CLAIM.fullmatch(name)
         )
-
-    def _archived(self) -> Files | None:
-        """None unless it is whole. Its index comes last, and each file has a checksum."""
-        data = self._system.read(f"{self._path}/{_ARCHIVE}") or b""
-        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
-            return {name: archive.read(name) for name in self._names if name in archive.namelist()}
-        return None
-
-    def _archive(self, files: Files) -> None:
-        with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
-            for name, content in files.items():
-                archive.writestr(name, content)
-        try:
-            self._system.write(f"{self._path}/{_ARCHIVE}", data.getvalue())
-        except BaseException:
-            with contextlib.suppress(Exception):
-                self._system.delete(f"{self._path}/{_ARCHIVE}")
-            raise
 
     def _write(self, files: Files) -> None:
         # Deleted first: a hard link elsewhere keeps its bytes, and old and new never lie together.

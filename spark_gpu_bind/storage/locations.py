@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from pyspark.sql import SparkSession
@@ -72,12 +72,12 @@ def _open(location: str, spark: SparkSession | None) -> tuple[FileSystem, str]:
         return Arrow(system), path
 
     jvm = driver_internals.jvm()
-    root: Any = jvm.org.apache.hadoop.fs.Path(scheme or None, host or None, "/")
+    root = jvm.org.apache.hadoop.fs.Path(scheme or None, host or None, "/")
     system = root.getFileSystem(settings := driver_internals.hadoop_configuration(spark))
-    if system.getUri().getScheme() != "file":
+    if str(system.getUri().getScheme()) != "file":
         return Hadoop(jvm, system, settings), os.path.expanduser(path) or "/"
     # The JVM does not follow os.chdir, and knows no ~.
-    sparks = posixpath.join(system.getWorkingDirectory().toUri().getPath(), path)
+    sparks = posixpath.join(str(system.getWorkingDirectory().toUri().getPath()), path)
     return local, sparks if _in_spark_model(sparks) else os.path.abspath(os.path.expanduser(path))
 
 

@@ -4,7 +4,7 @@ import contextvars
 import pickle
 import sys
 import types
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, Protocol
 
 from pyspark import cloudpickle
 
@@ -16,17 +16,21 @@ _ORDINALS = 128  # all that a torch.device can hold
 _reader: contextvars.ContextVar[Device] = contextvars.ContextVar("reader", default=CPU)
 
 
+class Sink(Protocol):
+    def write(self, data: bytes, /) -> int: ...
+
+
 class _Pickler(cloudpickle.CloudPickler):
-    def __init__(self, file: IO[bytes], protocol: int = _PROTOCOL) -> None:
+    def __init__(self, file: Sink, protocol: int = _PROTOCOL) -> None:
         super().__init__(file, protocol)  # type: ignore[no-untyped-call]
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
             return restore_cupy, (value.get(),)
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
-def dump(state: object, file: IO[bytes]) -> Form:
+def dump(state: object, file: Sink) -> Form:
     """torch.save writes one tensor at a time, where a pickle would hold a copy of them all."""
     if torch := sys.modules.get("torch"):
         pickling = types.SimpleNamespace(__name__=__name__, Pickler=_Pickler)
@@ -36,7 +40,7 @@ def dump(state: object, file: IO[bytes]) -> Form:
     return "pickle"
 
 
-def load(file: IO[bytes], form: Form, device: Device) -> Any:
+def load(file: IO[bytes], form: Form, device: Device) -> object:
     _reader.set(device)
     if form == "pickle":
         return pickle.load(file)
@@ -49,7 +53,7 @@ def load(file: IO[bytes], form: Form, device: Device) -> Any:
     return torch.load(file, moves, weights_only=False)
 
 
-def restore_cupy(host: Any) -> Any:
+def restore_cupy(host: object) -> object:
     """Saved states name this function, so it must stay here."""
     if not _reader.get().is_gpu:
         return host

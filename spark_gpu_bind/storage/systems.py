@@ -4,9 +4,13 @@ import contextlib
 import io
 import shutil
 from collections.abc import Iterator
-from typing import IO, Any, Protocol
+from typing import IO, TYPE_CHECKING, Protocol
 
 from spark_gpu_bind.errors import GpuBindError, ModelFileError
+
+if TYPE_CHECKING:
+    from py4j.java_gateway import JavaObject, JVMView
+    from pyarrow import fs
 
 
 class FileSystem(Protocol):
@@ -14,9 +18,6 @@ class FileSystem(Protocol):
 
     def names(self, folder: str) -> list[str]:
         """What a folder holds; nothing if it is absent. Raises NotADirectoryError for a file."""
-
-    def modified(self, path: str) -> float | None:
-        """Seconds by the store's own clock, or None if the file is absent."""
 
     def read(self, path: str) -> bytes | None:
         """A file's bytes, or None if it is absent."""
@@ -37,7 +38,7 @@ class FileSystem(Protocol):
 class Hadoop:
     """A file system that the driver's JVM reaches."""
 
-    def __init__(self, jvm: Any, system: Any, settings: Any) -> None:
+    def __init__(self, jvm: "JVMView", system: "JavaObject", settings: "JavaObject") -> None:
         self._jvm, self._settings = jvm, settings
         self._system, self._path = system, jvm.org.apache.hadoop.fs.Path
         self._all_bytes = jvm.org.apache.commons.io.IOUtils.toByteArray
@@ -50,7 +51,7 @@ class Hadoop:
         self._settings.writeXml(text := self._jvm.java.io.StringWriter())
         return str(text.toString())
 
-    def _at(self, path: str) -> Any:
+    def _at(self, path: str) -> object:
         return self._path(None, None, path)  # the one form in which a colon is only a colon
 
     @contextlib.contextmanager
@@ -72,11 +73,6 @@ class Hadoop:
             ]
         return []
 
-    def modified(self, path: str) -> float | None:
-        with self._unless_absent():
-            return float(self._system.getFileStatus(self._at(path)).getModificationTime()) / 1000
-        return None
-
     def read(self, path: str) -> bytes | None:
         with self._unless_absent(), contextlib.closing(self._system.open(self._at(path))) as stream:
             return bytes(self._all_bytes(stream))
@@ -96,14 +92,14 @@ class Hadoop:
         self.write(path, data.getvalue())
 
     def delete(self, path: str, folder: bool = False) -> None:
-        if not self._system.delete(self._at(path), folder) and self.modified(path) is not None:
+        if not self._system.delete(self._at(path), folder) and self._system.exists(self._at(path)):
             raise OSError(f"{path} could not be deleted")
 
 
 class Arrow:
     """The local disk; and any store for Spark Connect clients and programs without Spark."""
 
-    def __init__(self, system: Any) -> None:
+    def __init__(self, system: "fs.FileSystem") -> None:
         self._system = system
 
     def names(self, folder: str) -> list[str]:
@@ -113,10 +109,6 @@ class Arrow:
             raise NotADirectoryError("it is a file, not a folder")
         entries = self._system.get_file_info(fs.FileSelector(folder, allow_not_found=True))
         return [entry.base_name for entry in entries]
-
-    def modified(self, path: str) -> float | None:
-        nanoseconds = self._system.get_file_info(path).mtime_ns
-        return None if nanoseconds is None else float(nanoseconds) / 1e9
 
     def read(self, path: str) -> bytes | None:
         with (
@@ -135,7 +127,9 @@ class Arrow:
             shutil.copyfileobj(stream, file, 1 << 20)
 
     def writing(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-        self._system.create_dir(path.rpartition("/")[0] or "/")
+        # An object store needs no folders, and making one takes the right to the whole bucket.
+        if self._system.type_name not in ("s3", "gcs"):
+            self._system.create_dir(path.rpartition("/")[0] or "/")
         stream: IO[bytes] = self._system.open_output_stream(path, compression=None)
         return stream
 

@@ -1,17 +1,25 @@
 import functools
 import os
+import pickle
 import random
+import re
+import resource
 import signal
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from harness import eventually
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind import processes
 from spark_gpu_bind.errors import DataError, ModelFileError, RankError, SettingError
+from spark_gpu_bind.gang import messages
+from spark_gpu_bind.gang.driver.monitor import Monitor
 from spark_gpu_bind.testing import simulated_cluster
 
 MOMENTS = ("in a step", "in a save")
@@ -94,6 +102,119 @@ def test_a_gang_restarts_and_a_new_run_resumes(spark, tmp_path):
     assert len(list((tmp_path / "a b").glob("0*"))) == 2
 
 
+def test_a_mended_run_goes_on_and_a_finished_one_keeps_its_folder(spark, tmp_path, recwarn):
+    def trainer(rate, bug=None):
+        def train(ctx):
+            weight = ctx.load_checkpoint() or rate
+            ctx.save_checkpoint(weight)
+            assert ctx.rank != bug
+            return weight
+
+        return train
+
+    run = functools.partial(sgb.run, workers=2, device="cpu", checkpoint_dir=tmp_path)
+    with pytest.raises(RankError, match=r"Rank 1.*AssertionError"):
+        run(trainer(0.1, bug=1))
+    with pytest.warns(UserWarning, match="saved by other code or parameters"):
+        assert run(trainer(0.1)) == [0.1, 0.1]
+    with pytest.raises(ModelFileError, match=r"finished run of other.*delete \S+/finished"):
+        run(trainer(0.5))
+    assert run(trainer(0.1)) == [0.1, 0.1]
+    assert not [warning for warning in recwarn if "Resuming" in str(warning.message)]
+
+
+def test_a_second_live_run_is_refused(spark, tmp_path):
+    """Through the executor's JVM, while that is busy with a save."""
+
+    def wait():
+        (tmp_path / "saving").touch()
+        assert eventually((tmp_path / "go on").exists, 300)
+
+    def first(ctx):
+        ctx.save_checkpoint([np.zeros(99_999), HalfWritten(wait)])
+        return len(ctx.load_checkpoint())
+
+    spark.conf.set("fs.viewfs.mounttable.live.link./disk", tmp_path.as_uri())
+    run = functools.partial(sgb.run, device="cpu")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run, first, checkpoint_dir="viewfs://live/disk/c")
+        try:
+            assert eventually((tmp_path / "saving").exists, 300)
+            # The driver knows the first name, and only the ranks find that the second is the same.
+            for name in ("viewfs://live/disk/c", tmp_path / "c"):
+                with pytest.raises(ModelFileError, match="Another run is using"):
+                    run(lambda ctx: ctx.save_checkpoint("second"), checkpoint_dir=name)
+        finally:
+            (tmp_path / "go on").touch()
+    assert running.result() == [2]
+
+
+def test_a_run_that_lost_its_folder_neither_saves_nor_restarts(spark, tmp_path):
+    def train(ctx):
+        (tmp_path / "runs/000000002-aaaaaaaaaaaa").touch()  # as a run does that finds no claim
+        with pytest.raises(ModelFileError, match="taken over"):
+            ctx.save_checkpoint(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(ModelFileError, match="taken over"), pytest.warns(match="Resuming"):
+        sgb.run(train, device="cpu", checkpoint_dir=tmp_path, max_restarts=1)
+    assert sgb.load_checkpoint(tmp_path) is None
+
+
+def test_a_save_that_runs_out_of_room_leaves_nothing(spark, tmp_path):
+    def train(ctx):
+        assert not killed.exists()
+        ctx.save_checkpoint("small")
+        if ctx.rank == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
+        with pytest.raises(ModelFileError, match=r"Rank 1 could not save.*too large"):
+            ctx.save_checkpoint(np.zeros(1 << 18))
+        return len(list(tmp_path.glob("0*"))), ctx.load_checkpoint()
+
+    (killed := tmp_path / "000000001-aaaaaaaaaaaa").mkdir()
+    (killed / "rank-0").write_text("half")
+    assert sgb.run(train, None, 2, device="cpu", checkpoint_dir=tmp_path) == [(1, "small")] * 2
+
+
+def test_a_rank_that_saves_alone_is_named(spark, tmp_path):
+    def train(ctx):
+        if ctx.rank == 0:
+            ctx.save_checkpoint(1)
+        return ctx.all_gather(0)
+
+    with pytest.raises(
+        RankError, match=r"^Rank 0 .* waits in save_checkpoint.*rank 1 .* all_gather"
+    ):
+        sgb.run(train, None, 2, device="cpu", checkpoint_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("in_collective", "message"),
+    [
+        (True, r"^Rank 0 .* waits in save_checkpoint.*rank 1 has gone on to a collective"),
+        (False, r"(?s)^Rank 1 .* stalled.*Rank 0 waits for it in save_checkpoint"),
+    ],
+)
+def test_a_stall_names_the_rank_that_waits_to_save(in_collective, message):
+    monitor = Monitor(100, False, print)
+    for rank in range(2):
+        monitor.receive(rank, messages.Hello(rank, "host", 1))
+    monitor.receive(0, messages.Gather(None, "save_checkpoint"))
+    monitor.receive(0, messages.Heartbeat(50, "", True, []))
+    monitor.receive(1, messages.Heartbeat(90, "", in_collective, []))
+    assert monitor.earliest_failure(settled_only=False) is None
+    monitor.receive(1, messages.Heartbeat(101, "", in_collective, []))
+    assert re.search(message, str(monitor.earliest_failure(settled_only=False)))
+
+
+def test_a_rank_pickles_a_class_of_the_drivers_main(spark, monkeypatch):
+    """As torch.save does."""
+    network = type("MyNetwork", (), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "MyNetwork", network, raising=False)
+    (saved,) = sgb.run(lambda ctx: pickle.dumps(network()), device="cpu")
+    assert type(pickle.loads(saved)) is network
+
+
 def test_what_cannot_be_resumed_is_refused_and_an_exception_is_not_retried(spark, tmp_path):
     def raises(ctx):
         with open(tmp_path / "calls", "a") as log:
@@ -144,7 +265,7 @@ def test_a_lost_gpu_is_a_reason_to_restart(cluster):
         raise RuntimeError("what a framework would say")
 
     lost = pytest.raises(RankError, match="its GPU was lost")
-    with lost as caught, pytest.warns(UserWarning, match="Resuming.*its GPU was lost"):
+    with lost as caught, pytest.warns(UserWarning, match="from the beginning.*its GPU was lost"):
         sgb.run(train, max_restarts=1)
     assert caught.value.kind == "died"
 

@@ -3,16 +3,17 @@
 import contextlib
 import itertools
 import os
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import python, started
 
 from spark_gpu_bind.errors import ModelFileError
-from spark_gpu_bind.storage import systems, turns
-from spark_gpu_bind.storage.checkpoints import Checkpoints
+from spark_gpu_bind.storage import systems
 from spark_gpu_bind.storage.folder import Folder
 from spark_gpu_bind.storage.locations import locate
+from spark_gpu_bind.storage.whole import WholeFolder
 
 NAMES = ["metadata/a", "b", "c"]
 SAVE = f"""
@@ -55,18 +56,20 @@ def failing(monkeypatch, first, count):
 
 @pytest.mark.parametrize("count", [1, 1000], ids=["once", "for good"])
 def test_a_save_that_fails_at_any_step_leaves_the_old_files(tmp_path, monkeypatch, count):
-    for first in itertools.count():
-        save(tmp_path, b"1")
+    saved = []
+    for first in range(22):
+        save(tmp_path, version := b"1")
         assert sorted(os.listdir(tmp_path)) == ["b", "c", "metadata"]
         with contextlib.suppress(ModelFileError), failing(monkeypatch, first, count):
             save(tmp_path, b"2")
-            break
-        assert load(tmp_path) == b"1"
-    assert first > 10 and load(tmp_path) == b"2"
+            version = b"2"
+        assert load(tmp_path) == version
+        saved.append(version)
+    assert saved.count(b"1") > 10 and saved[-1] == b"2"
 
 
 def test_a_first_save_that_failed_does_not_occupy_the_folder(tmp_path, monkeypatch):
-    for first, count in itertools.product(range(12), [1, 1000]):
+    for first, count in itertools.product([0, 1, *range(3, 15)], [1, 1000]):  # 2 only tidies up
         with pytest.raises(ModelFileError, match="No space"), failing(monkeypatch, first, count):
             save(path := tmp_path / f"{first}-{count}", b"1")
         Folder(path, None, NAMES).replace({"b": b""}, approve=lambda old: pytest.fail(str(old)))
@@ -99,19 +102,6 @@ def test_threads_and_processes_save_and_load_at_once(tmp_path):
         assert process.poll() is None
 
 
-def test_another_hosts_claim_holds_until_it_expires(tmp_path, monkeypatch):
-    (claim := tmp_path / ".spark-gpu-bind-saving-elsewhere-1-1-a").touch()
-    waits = []
-
-    def wait(_):
-        waits.append((tmp_path / "b").exists())
-        os.utime(claim, (0, claim.stat().st_mtime - turns.ABANDONED_SECONDS * 0.6))
-
-    monkeypatch.setattr(turns.time, "sleep", wait)
-    save(tmp_path, b"1")
-    assert (waits, load(tmp_path), claim.exists()) == ([False, False], b"1", False)
-
-
 def test_links_and_other_files_are_kept(tmp_path):
     save(tmp_path / "real", b"1")
     (tmp_path / "link").symlink_to("real")
@@ -128,6 +118,12 @@ def test_what_an_older_version_set_aside_before_it_was_killed_is_found(tmp_path)
     assert load(tmp_path / "m") == b"1"
     save(tmp_path / "m", b"2")
     assert (load(tmp_path / "m"), os.listdir(tmp_path)) == (b"2", ["m"])
+    with zipfile.ZipFile(tmp_path / "m/.spark-gpu-bind-previous.zip", "w") as archive:
+        for name in NAMES:
+            archive.writestr(name, b"3" * 1000)
+    assert load(tmp_path / "m") == b"3"
+    save(tmp_path / "m", b"4")
+    assert (load(tmp_path / "m"), len(os.listdir(tmp_path / "m"))) == (b"4", 3)
 
 
 def test_every_spelling_of_a_local_path_names_one_folder(tmp_path, monkeypatch):
@@ -143,16 +139,13 @@ def test_every_spelling_of_a_local_path_names_one_folder(tmp_path, monkeypatch):
             locate(given, None)
 
 
-def test_a_checkpoint_that_was_cut_short_is_passed_over(tmp_path, monkeypatch):
-    first = Checkpoints(tmp_path, None, "key")
-    for data in (b"one", b"two"):
-        first.save(data)
-    with pytest.raises(ModelFileError, match="No space"), failing(monkeypatch, 0, 1):
-        first.save(b"three")
-    assert Checkpoints(tmp_path, None, "other").of_other_jobs() == []
-    second = Checkpoints(tmp_path, None, "key")
-    assert second.of_other_jobs() == [(first.job, b"two", False)]
-    first.mark_failed()
-    assert second.of_other_jobs() == [(first.job, b"two", True)]
-    second.discard(first.job)
-    assert not os.listdir(tmp_path)
+def test_a_folder_is_whole_or_absent(tmp_path, monkeypatch):
+    folder, files = WholeFolder(*locate(tmp_path / "f", None)[1:]), {"a": b"12", "b": b"34"}
+    for first in range(3):
+        with pytest.raises(OSError, match="No space"), failing(monkeypatch, first, 1):
+            folder.write(files)
+        assert not os.listdir(tmp_path)
+    folder.write(files)
+    assert folder.read() == files
+    (tmp_path / "f/b").write_bytes(b"3")
+    assert folder.read() is None

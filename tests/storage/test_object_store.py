@@ -1,5 +1,7 @@
 """Saving without Hadoop, as over Spark Connect, to a store that cannot rename a folder."""
 
+import threading
+
 import pytest
 from harness import ROOT
 from pyarrow import fs
@@ -11,21 +13,34 @@ from spark_gpu_bind.xgboost import XGBModel
 
 @pytest.fixture
 def location(monkeypatch):
-    from moto.server import ThreadedMotoServer  # here, since the hardware tests do not need it
+    """Its user has the rights to one prefix, and none to the bucket."""
+    # Imported here, since the hardware tests do not need them.
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
+    from werkzeug.wrappers import Request, Response
+
+    backend, prefix = DomainDispatcherApplication(create_backend_app), [""]
+
+    def guarded(environ, respond):
+        request = Request(environ, shallow=True)
+        key = request.args.get("prefix") or request.path.removeprefix("/models").lstrip("/")
+        allowed = f"{key}/".startswith(prefix[0]) or "delete" in request.args  # S3 asks of each key
+        return (backend if allowed else Response(status=403))(environ, respond)
 
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    port = server.get_host_and_port()[1]
-    options = f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+    server = make_server("127.0.0.1", 0, guarded, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    options = f"endpoint_override=127.0.0.1:{server.port}&scheme=http&region=us-east-1"
     store, _ = fs.FileSystem.from_uri(f"s3://a:b@models?{options}&allow_bucket_creation=true")
     store.create_dir("models")
+    prefix[0] = "run 08:00%20/"
     yield f"s3a://a:b@models/run 08:00%20?{options}"
+    prefix[0] = ""
     store.delete_dir_contents("models")
-    server.stop()
+    server.shutdown()
 
 
-def test_a_model_is_saved_replaced_and_loaded(location):
+def test_a_model_is_saved_replaced_and_loaded_with_rights_to_its_prefix_alone(location):
     model = XGBModel.load(ROOT / "tests/xgb/saved_format_1")
     model.setParams(prediction_col="old").save(location)
     with pytest.raises(ModelFileError, match="exists"):

@@ -101,7 +101,7 @@ def test_a_fit_starts_and_ends_while_another_uses_its_checkpoint_dir(engine, tmp
         first = pool.submit(estimator.fit, tables[0])
         try:
             assert eventually((tmp_path / "waiting").exists, 200)
-            assert eventually(lambda: list(tmp_path.glob("c/*.checkpoint")))
+            assert eventually(lambda: list(tmp_path.glob("c/*.checkpoint/complete.json")))
             other_rows, same_rows = map(estimator.fit, tables[1:])
         finally:
             (tmp_path / "hold").unlink()

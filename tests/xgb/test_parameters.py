@@ -82,39 +82,6 @@ def test_nccl_is_found_in_a_wheel_that_has_no_init_file(tmp_path):
     assert found.stdout.strip() == str(path)
 
 
-def test_a_fingerprint_outlives_its_process_and_tells_code_apart(tmp_path):
-    program = """
-        import functools, pathlib, numpy
-        from spark_gpu_bind.xgboost.fit.fingerprint import fingerprint
-        def callback(rate):
-            class Schedule:
-                words, place = {"a", "b", "c"}, pathlib.Path("p")
-                def __init__(self):
-                    super().__init__()
-                    self.me, self.rates = self, numpy.array([rate])
-                def rate(self):
-                    return SCALE * self.rates
-            return Schedule()
-        SCALE = 1
-        print(fingerprint(callback(1)), fingerprint(callback(2)))
-        SCALE = 2
-        print(fingerprint(callback(1)), fingerprint(lambda: 1), fingerprint(lambda: 2))
-        print(*(fingerprint(functools.partial(max, n)) for n in (1, 2)))
-    """
-    first, second = (python("\n" * n + program, PYTHONHASHSEED=str(n)).stdout for n in (1, 2))
-    assert first == second and len(set(first.split())) == 7
-
-
-def test_a_fingerprint_follows_an_edit_of_the_users_module(tmp_path):
-    code = f"import sys; sys.path.append({str(tmp_path)!r}); import mine\n"
-    code += "from spark_gpu_bind.xgboost.fit.fingerprint import *; print(fingerprint(mine.A()))"
-    digests = []
-    for rate in ("1", "1  # a remark", "0.5"):
-        (tmp_path / "mine.py").write_text(f"class A:\n def rate(self): return {rate}")
-        digests.append(python(code).stdout)
-    assert digests[0] == digests[1] != digests[2]
-
-
 @pytest.mark.parametrize(("kind", "attempts"), [("died", [0, 1, 2]), ("raised", [0])])
 def test_only_a_death_is_forgiven_and_only_so_often(kind, attempts, recwarn):
     made = []

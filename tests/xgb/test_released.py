@@ -50,6 +50,16 @@ def test_a_pipeline_and_a_tuned_model_predict_as_before(spark):
     assert [list(each.values()) for each in tuned.getEstimatorParamMaps()] == [[1], [3]]
 
 
+def test_a_fit_resumes_a_checkpoint_of_format_2(spark, tmp_path):
+    shutil.copytree(RELEASED / "checkpoint_2", tmp_path / "c")
+    estimator = XGBRegressor.load(RELEASED / "estimator")
+    estimator.setParams(checkpoint_dir=tmp_path / "c", checkpoint_interval=4)
+    with pytest.raises(ModelFileError, match="made from other rows"):
+        estimator.fit(table(spark, 119))
+    assert len(estimator.fit(table(spark)).evals_result["train"]["rmse"]) == 6
+    assert not list((tmp_path / "c").iterdir())  # a fit deletes only what it has continued
+
+
 @pytest.mark.parametrize("name", ["checkpoint", "checkpoint_of_parquet"])
 def test_a_saved_estimator_resumes_a_checkpoint(spark, tmp_path, name):
     class LogRounds(xgb.callback.TrainingCallback):

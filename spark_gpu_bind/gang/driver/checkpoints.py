@@ -1,6 +1,8 @@
-"""The driver's part in the checkpoints of `run`: finding their folder, and reading the last."""
+"""The driver's part in the checkpoints of `run`: taking their folder, and reading the last."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -11,22 +13,42 @@ from spark_gpu_bind.errors import ModelFileError
 from spark_gpu_bind.gang.rank.checkpoints import CheckpointFolder
 from spark_gpu_bind.jvm import java_parts
 from spark_gpu_bind.spark.driver_internals import is_connect
+from spark_gpu_bind.storage.fingerprint import fingerprint
 from spark_gpu_bind.storage.gang_checkpoints import GangCheckpoints
 from spark_gpu_bind.storage.locations import PathLike, is_remote, locate
 from spark_gpu_bind.storage.systems import Hadoop, explaining
 
+# This driver's runs. A rank's claim would stop a second one only once that had got its GPUs.
+_in_use: dict[str, CheckpointFolder] = {}
 
-def folder_for_ranks(given: PathLike, spark: SparkSession) -> CheckpointFolder:
+
+@contextlib.contextmanager
+def folder_for_run(
+    given: PathLike | None, spark: SparkSession, function: object
+) -> Iterator[CheckpointFolder | None]:
     """Raises ModelFileError for a folder that cannot be used."""
+    if given is None:
+        yield None
+        return
+    folder = _resolved(given, spark, fingerprint(function)[:16])
+    if _in_use.setdefault(folder.path, folder) is not folder:
+        folder.refuse_second()
+    try:
+        yield folder
+    finally:
+        del _in_use[folder.path]
+
+
+def _resolved(given: PathLike, spark: SparkSession, program: str) -> CheckpointFolder:
     if is_connect(spark) and is_remote(given):
-        folder = CheckpointFolder(os.fspath(given), os.fspath(given).rstrip("/"), "")
+        folder = CheckpointFolder(os.fspath(given), os.fspath(given).rstrip("/"), "", program)
     else:
         location, system, path = locate(given, spark)
         with explaining("open", location):
             system.names(path)
         if not isinstance(system, Hadoop):
-            return CheckpointFolder(location, path, None)
-        folder = CheckpointFolder(location, system.uri(path), system.settings())
+            return CheckpointFolder(location, path, None, program)
+        folder = CheckpointFolder(location, system.uri(path), system.settings(), program)
     if java_parts.obstacle(spark, java_parts.Part.FILES):
         raise ModelFileError(
             f"Ranks reach {folder.location} through this package's Java, which this session cannot "

@@ -1,5 +1,6 @@
 """`run`: the user's function on several GPUs at once, started again if a rank is lost."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, TypeVar, cast
@@ -11,7 +12,7 @@ from spark_gpu_bind.data.sources import delivery
 from spark_gpu_bind.driver.jobs import active_session
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.gang.driver import rows
-from spark_gpu_bind.gang.driver.checkpoints import folder_for_ranks
+from spark_gpu_bind.gang.driver.checkpoints import folder_for_run
 from spark_gpu_bind.gang.driver.launch import launch
 from spark_gpu_bind.gang.driver.restarts import with_restarts
 from spark_gpu_bind.gang.network import Network
@@ -77,7 +78,8 @@ def run(
             and an error in computing `df` stays Spark's.
         PreflightError: The cluster cannot run that many ranks at once.
         NoGpuError: `device` is "cuda", and Spark gives tasks no GPU.
-        ModelFileError: `checkpoint_dir` cannot be used, or has a checkpoint of other rows.
+        ModelFileError: `checkpoint_dir` cannot be used, is in use by another run, or holds a
+            checkpoint of other rows or a finished run of another `fn`.
         SettingError: An argument is out of range.
     """
     if not callable(fn) or not (df is None or hasattr(df, "mapInArrow")):
@@ -91,7 +93,6 @@ def run(
     )  # fmt: skip
     balance, mapped = settings.flag("balance", balance), settings.flag("direct_read", direct_read)
     spark = active_session() if df is None else df.sparkSession
-    folder = None if checkpoint_dir is None else folder_for_ranks(checkpoint_dir, spark)
     patient = max(options.wait_for_slots, min(options.timeout, _REPLACEMENT_SECONDS))
 
     def attempt(restarts: int) -> list[T]:
@@ -103,6 +104,11 @@ def run(
         if folder and folder.hadoop_settings is not None:
             planned = rows.with_executor_files(planned)
         own = replace(options, wait_for_slots=patient) if restarts else options
-        return cast(list[T], launch(Program(fn, folder), planned, own, fresh_workers=True))
+        return cast(list[T], launch(Program(fn, folder), planned, own, _warn, fresh_workers=True))
 
-    return with_restarts(attempt, max_restarts)
+    with folder_for_run(checkpoint_dir, spark, fn) as folder:
+        return with_restarts(attempt, max_restarts, has_checkpoints=folder is not None)
+
+
+def _warn(relayed: bytes) -> None:
+    warnings.warn(relayed.decode(), stacklevel=1)

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from tqdm.auto import tqdm
 
@@ -36,6 +36,8 @@ class _Rank:
     state: _State = _State.RUNNING
     heartbeat: Heartbeat = Heartbeat(0, "", False, [])  # noqa: RUF009
     crash: str = ""
+    gathers: int = 0  # how many it has entered
+    last_call: str = ""  # of the last of those
     last_heard: float = 0.0
     last_activity: float = 0.0
 
@@ -46,6 +48,13 @@ class _Rank:
     def error(self, kind: Literal["raised", "died", "stalled"], what: str) -> RankError:
         who = f"Rank {self.number} on {self.host} (pid {self.pid}, {self.gpu})"
         return RankError(f"{who} {what}".rstrip(), self.number, self.host, self.gpu, kind)
+
+    def left_alone(self, other: "_Rank", elsewhere: str) -> RankError:
+        what = (
+            f"waits in {self.last_call}, which every rank must call, while rank {other.number} "
+            f"has gone on to {elsewhere}.{self.last_seen}"
+        )
+        return self.error("stalled", what)
 
     def show(self, line: str) -> None:
         tqdm.write(f"[rank {self.number}] {line}")
@@ -59,7 +68,7 @@ class Monitor:
         self._failures: list[tuple[bool, GpuBindError]] = []  # (only a symptom, error)
         self._first_failure = 0.0
         self._steps: dict[int, int] = {}
-        self._bar: Any = None
+        self._bar: tqdm | None = None
 
     @property
     def joined(self) -> int:
@@ -87,6 +96,9 @@ class Monitor:
                 self._advance(number, message)
             case messages.Relay(data):
                 self._on_relay(base64.b64decode(data))
+            case messages.Gather(_, call):
+                rank.gathers, rank.last_call = rank.gathers + 1, call
+                self._require_one_call(rank)
             case messages.Crash(text):
                 rank.crash += text
             case messages.Done():
@@ -99,7 +111,8 @@ class Monitor:
 
     def require_all_for_gather(self) -> None:
         if not self._failures and (returned := self._ranks_in(_State.RETURNED)):
-            what = "returned while others wait in all_gather. Every rank must make each call."
+            call = max(self._ranks.values(), key=lambda rank: rank.gathers).last_call
+            what = f"returned while others wait in {call}. Every rank must make each call."
             self._fail(returned[0].error("stalled", what))
 
     def earliest_failure(self, settled_only: bool) -> GpuBindError | None:
@@ -119,6 +132,14 @@ class Monitor:
 
     def _ranks_in(self, state: _State) -> list[_Rank]:
         return [rank for rank in self._ranks.values() if rank.state is state]
+
+    def _require_one_call(self, rank: _Rank) -> None:
+        """Or else each would be handed the value of the other's call."""
+        for other in self._ranks.values():
+            if other.gathers == rank.gathers and other.last_call != rank.last_call:
+                plain, own = (rank, other) if rank.last_call == "all_gather" else (other, rank)
+                self._fail(own.left_alone(plain, plain.last_call))
+                return
 
     def _fail(self, error: GpuBindError, symptom: bool = False) -> None:
         log.debug("A failure, taken for a %s: %.200s", "symptom" if symptom else "cause", error)
@@ -151,12 +172,18 @@ class Monitor:
         stalled = [rank for rank in running if now - rank.last_activity > self._timeout]
         frozen = [rank for rank in stalled if now - rank.last_heard > self._timeout / 2]
         holding_up = [rank for rank in stalled if not rank.heartbeat.waits_for_peers]
-        if culprits := frozen or holding_up or (stalled if stalled == running else []):
+        ahead = max(running, key=lambda rank: rank.gathers, default=None)
+        behind = [rank for rank in running if ahead and rank.gathers < ahead.gathers]
+        if ahead and behind and not frozen + holding_up and all(r in stalled for r in behind):
+            self._fail(ahead.left_alone(behind[0], "a collective"))
+        elif culprits := frozen or holding_up or (stalled if stalled == running else []):
             rank = min(culprits, key=lambda rank: rank.last_activity)
             what = (
                 f"stalled: it made no progress for {self._timeout:g} s. Raise `timeout` if one "
                 f"step takes that long.{rank.last_seen}"
             )
+            if ahead and rank in behind:
+                what += f"\nRank {ahead.number} waits for it in {ahead.last_call}."
             self._fail(rank.error("stalled", what))
 
     def _advance(self, number: int, progress: messages.Progress) -> None:

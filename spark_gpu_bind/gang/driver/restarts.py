@@ -13,13 +13,16 @@ T = TypeVar("T")
 _REFUSED_STARTS = 4
 
 
-def with_restarts(attempt: Callable[[int], T], max_restarts: int) -> T:
+def with_restarts(
+    attempt: Callable[[int], T], max_restarts: int, has_checkpoints: bool = True
+) -> T:
     """Call `attempt` until it succeeds, with a warning before each new start.
 
     Args:
         attempt: Launches the gang from its last checkpoint, given the number of restarts so far.
             It must plan its rows anew, since Spark may have lost their shuffle with an executor.
         max_restarts: How many deaths are forgiven.
+        has_checkpoints: Whether there is a checkpoint_dir to resume from.
 
     Returns:
         What `attempt` returns.
@@ -28,6 +31,11 @@ def with_restarts(attempt: Callable[[int], T], max_restarts: int) -> T:
         RankError: A rank raised or stalled, which it would do again; or died once too often.
         GpuFailedError: Spark keeps giving a rank a GPU that has failed.
     """
+    what_next = (
+        "Resuming from the last checkpoint, if one was saved."
+        if has_checkpoints
+        else "Starting again from the beginning, since there is no checkpoint_dir."
+    )
     for restarts in itertools.count():
         try:
             return _on_working_gpus(attempt, restarts)
@@ -35,7 +43,7 @@ def with_restarts(attempt: Callable[[int], T], max_restarts: int) -> T:
             if error.kind != "died" or restarts >= max_restarts:
                 raise
             log.debug("Restart %d of %d: rank %s died", restarts + 1, max_restarts, error.rank)
-            warnings.warn(f"Resuming from the last checkpoint. {error}", stacklevel=2)
+            warnings.warn(f"{what_next} {error}", stacklevel=2)
     raise AssertionError("unreachable")
 
 

@@ -1,14 +1,17 @@
 """The user's function, run as torchrun would run a script: in a process that ends with it."""
 
 import concurrent.futures.thread
+import contextlib
+import io
 import os
 import pickle
 import sys
 import threading
 import time
+import types
 import uuid
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pyspark import cloudpickle
 
@@ -32,7 +35,7 @@ class Program(Generic[T]):
 
     def __getstate__(self) -> dict[str, object]:
         """Unpickling imports the user's modules, which must wait for the variables and the GPU."""
-        pickled = cloudpickle.dumps(self._function)  # type: ignore[no-untyped-call]
+        pickled = _pickled_with_main(self._function)
         return {"_pickled": pickled, "_folder": self._folder, "_run_id": self._run_id}
 
     def __call__(self, context: RankContext) -> T | None:
@@ -40,14 +43,25 @@ class Program(Generic[T]):
         self._export_variables(context)
         host_leader.tell_trainers(context.local_rank)
         context.on_success.callback(torch_group.stop, context.reporter)
-        if self._folder:
-            context.checkpoints = RankCheckpoints(
-                self._folder, context.peers, context.device, context.reporter, context.training
-            )
+        with contextlib.ExitStack() as held:
+            if self._folder:
+                if context.rank == 0:
+                    self._folder.claim(held)
+                context.checkpoints = RankCheckpoints(
+                    self._folder, context.peers, context.device, context.reporter, context.training
+                )
+                context.on_success.callback(context.checkpoints.finish)
+            return self._call(context)
+
+    def _call(self, context: RankContext) -> T | None:
         earlier_threads = set(threading.enumerate())
         result: T | None = None
         try:
-            result = pickle.loads(self._pickled)(context)
+            unpickler = pickle.Unpickler(io.BytesIO(self._pickled))
+            function, drivers_main = unpickler.load(), unpickler.load()
+            for name, value in drivers_main.items():
+                vars(sys.modules["__main__"]).setdefault(name, value)
+            result = function(context)
         except SystemExit as ending:
             if ending.code not in (None, 0):
                 raise
@@ -63,6 +77,29 @@ class Program(Generic[T]):
         if network.is_loopback(context.peers[0].host):  # both would look for an outward interface
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(name, "lo")
+
+
+def _pickled_with_main(function: object) -> bytes:
+    """Two pickles: the function, and the classes and functions of __main__ that it brings.
+
+    A rank gives them their names in its own __main__, where torch.save and pickle look for them.
+    """
+    named: dict[str, object] = {}
+
+    class Pickler(cloudpickle.CloudPickler):
+        def reducer_override(self, value: object) -> Any:
+            if (
+                isinstance(value, type | types.FunctionType)
+                and value.__module__ == "__main__"
+                and id(vars(sys.modules["__main__"]).get(value.__name__)) == id(value)
+            ):
+                named[value.__name__] = value
+            return super().reducer_override(value)  # type: ignore[no-untyped-call]
+
+    pickler = Pickler(file := io.BytesIO())  # type: ignore[no-untyped-call]
+    for value in (function, named):  # with one memo, so the second only refers to the first
+        pickler.dump(value)  # type: ignore[no-untyped-call]
+    return file.getvalue()
 
 
 def _let_threads_finish(threads: set[threading.Thread]) -> None:

@@ -59,12 +59,12 @@ class Reporter:
         except ValueError as error:
             log.warning("A checkpoint is too large to reach the driver, and is lost. %s", error)
 
-    def all_gather(self, value: Json, world_size: int) -> list[Json]:
+    def all_gather(self, value: Json, world_size: int, call: str = "all_gather") -> list[Json]:
         text = json.dumps(value)
         if world_size == 1:
             return [json.loads(text)]
         if self._link:
-            self.send(messages.Gather(value))
+            self.send(messages.Gather(value, call))
             if (values := self._answers.get().values) is not None:
                 return values
         return [json.loads(each) for each in BarrierTaskContext.get().allGather(text)]

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.errors import ModelFileError
-from spark_gpu_bind.storage.checkpoints import BoosterCheckpoint
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.schema import Feature
 from spark_gpu_bind.xgboost.fit.rounds import STATE_ATTRIBUTE, FitState, has_stopped
@@ -20,6 +19,14 @@ if TYPE_CHECKING:
     from xgboost import Booster
 
 log = logs.logger(__name__)
+
+
+class BoosterCheckpoint(NamedTuple):
+    """A job's newest state. `failed` is false if the job is running, or its driver was killed."""
+
+    job: str
+    data: bytes
+    failed: bool
 
 
 class Start(NamedTuple):

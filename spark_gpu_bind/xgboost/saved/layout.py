@@ -76,7 +76,7 @@ def read_model(location: str, files: Files) -> tuple[bytes, Description, Metadat
         raise _damaged(location, f"{DESCRIPTION_FILE} is incomplete ({error})") from None
 
 
-def _sealed(record: Mapping[str, Any]) -> dict[str, Any]:
+def _sealed(record: Mapping[str, object]) -> dict[str, object]:
     """With a checksum of its values, so that line ends and indentation do not matter."""
     values = {key: value for key, value in record.items() if key != _SEAL}
     digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()

@@ -21,15 +21,15 @@ import org.apache.spark.util.TaskCompletionListener;
 /**
  * Lends the executor's Hadoop file systems to one task's Python, on loopback and behind a secret.
  *
- * storage/executor_files.py is the client. A connection carries one request.
+ * storage/executor_files.py is the client. A connection carries one request, and has a thread
+ * of its own so that a long save does not hold up the renewal of a claim.
  */
 final class FileServer extends Thread implements TaskCompletionListener {
   private static final int DONE = 0, ABSENT = -1, FAILED = -2, HANDSHAKE_MILLIS = 10000;
 
   private final String secret = UUID.randomUUID().toString();
   final ServerSocket listener;
-  private final UserGroupInformation user;
-  private final byte[] buffer = new byte[1 << 20];
+  final UserGroupInformation user;
   private Configuration settings;
 
   FileServer() throws IOException {
@@ -45,17 +45,33 @@ final class FileServer extends Thread implements TaskCompletionListener {
   }
 
   public void run() {
-    user.doAs(new PrivilegedAction() {
-      public Object run() {
-        while (!listener.isClosed()) attend();
-        return null;
+    while (!listener.isClosed()) {
+      try {
+        attendInThread(listener.accept());
+      } catch (IOException closed) {
+        // The task has ended, or the client left.
       }
-    });
+    }
   }
 
-  void attend() {
+  private void attendInThread(final Socket client) {
+    final PrivilegedAction attending = new PrivilegedAction() {
+      public Object run() {
+        attend(client);
+        return null;
+      }
+    };
+    Thread thread = new Thread() {
+      public void run() {
+        user.doAs(attending);
+      }
+    };
+    thread.setDaemon(true);
+    thread.start();
+  }
+
+  void attend(Socket client) {
     try {
-      Socket client = listener.accept();
       try {
         answer(client);
       } finally {
@@ -64,6 +80,12 @@ final class FileServer extends Thread implements TaskCompletionListener {
     } catch (IOException clientLeft) {
       // The client reports it, if it still lives.
     }
+  }
+
+  private synchronized void readSettings(byte[] xml) {
+    if (settings != null) return;
+    settings = SparkHadoopUtil.get().newConfiguration(SparkEnv.get().conf());
+    if (xml.length > 0) (settings = new Configuration(false)).addResource(new ByteArrayInputStream(xml));
   }
 
   private void answer(Socket client) throws IOException {
@@ -76,11 +98,7 @@ final class FileServer extends Thread implements TaskCompletionListener {
     client.setTcpNoDelay(true);
     DataOutputStream out = new DataOutputStream(client.getOutputStream());
     try {
-      byte[] xml = receive(in);
-      if (settings == null) {
-        settings = SparkHadoopUtil.get().newConfiguration(SparkEnv.get().conf());
-        if (xml.length > 0) (settings = new Configuration(false)).addResource(new ByteArrayInputStream(xml));
-      }
+      readSettings(receive(in));
       String verb = new String(receive(in), StandardCharsets.UTF_8);
       perform(verb, new Path(new String(receive(in), StandardCharsets.UTF_8)), in, out);
       out.writeInt(DONE);
@@ -90,7 +108,8 @@ final class FileServer extends Thread implements TaskCompletionListener {
       out.writeInt(FAILED);
       out.write(error.toString().getBytes(StandardCharsets.UTF_8));
     }
-    while (in.read(buffer) > 0) {} // closing on unread bytes would lose the answer
+    byte[] rest = new byte[1 << 16];
+    while (in.read(rest) > 0) {} // closing on unread bytes would lose the answer
   }
 
   private void perform(String verb, Path path, InputStream in, DataOutputStream out) throws IOException {
@@ -109,6 +128,7 @@ final class FileServer extends Thread implements TaskCompletionListener {
 
   /** Closes the side that is a file. With `sizes`, each piece follows its size. */
   private void copy(InputStream from, OutputStream to, DataOutputStream sizes) throws IOException {
+    byte[] buffer = new byte[1 << 20];
     try {
       for (int size = from.read(buffer); size > 0; size = from.read(buffer)) {
         if (sizes != null) sizes.writeInt(size);
