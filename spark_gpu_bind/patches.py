@@ -50,7 +50,9 @@ REASONS = {
     "transformers.TrainingArguments.should_log": _HOST,
     "transformers.TrainingArguments.should_save": _HOST,
     "transformers.Trainer.is_local_process_zero": _HOST,
+    "transformers.modeling_utils.is_local_dist_rank_0": _HOST,
     "lightning._DataConnector.prepare_data": _HOST,
+    "torch.fsdp._init_intra_and_inter_node_groups": "It takes the GPUs in view for a host's ranks.",
     # In a rank that has called ctx.dataset: gang/rank/dataset.py.
     "accelerate.accelerator.prepare_data_loader": "It would shard the rank's own rows again.",
     # In a guarded driver: spark/driver_internals.py.

@@ -41,7 +41,7 @@ class Program(Generic[T]):
     def __call__(self, context: RankContext) -> T | None:
         task_start.forbid_reuse()
         self._export_variables(context)
-        host_leader.tell_trainers(context.local_rank)
+        host_leader.tell_trainers(context.local_rank, [peer.machine for peer in context.peers])
         context.on_success.callback(torch_group.stop, context.reporter)
         with contextlib.ExitStack() as held:
             if self._folder:
