@@ -4,8 +4,8 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Generator
+from typing import TypeVar, cast
 
 from pyspark import TaskContext
 
@@ -21,7 +21,7 @@ from spark_gpu_bind.executor.pool.worker import gpus_from_hook, hook_is_active
 from spark_gpu_bind.executor.task_gpus import TaskGpus
 from spark_gpu_bind.spark import task_start
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 _binding = threading.Lock()
 _given = TaskGpus()
 
@@ -111,18 +111,17 @@ def on_gpu(function: F) -> F:
         GpuBusyError: When another process holds the task's exclusive-process GPU.
         DeviceMismatchError: When earlier code has put the worker on another GPU.
     """
-    if inspect.isgeneratorfunction(function):
 
-        def bound(*arguments: Any, **options: Any) -> Iterator[Any]:
-            task_device()
-            return (yield from function(*arguments, **options))  # type: ignore[no-any-return]
+    def call(*arguments: object, **options: object) -> object:
+        task_device()
+        return function(*arguments, **options)
 
-    else:
+    def generate(*arguments: object, **options: object) -> Generator[object, object, object]:
+        generator = call(*arguments, **options)
+        assert isinstance(generator, Generator)
+        return (yield from generator)
 
-        def bound(*arguments: Any, **options: Any) -> Any:  # type: ignore[misc]
-            task_device()
-            return function(*arguments, **options)
-
+    bound = generate if inspect.isgeneratorfunction(function) else call
     functools.update_wrapper(bound, function)
     # Spark tells kinds of UDF apart by signature, and does not follow __wrapped__.
     vars(bound)["__signature__"] = inspect.signature(function)

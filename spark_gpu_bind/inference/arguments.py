@@ -39,7 +39,7 @@ class Arguments:
         """The same for `give_to`, with the copies to the device under way."""
         return replace(self, values=[target.start_upload(value) for value in self.values])
 
-    def give_to(self, model: Callable[..., Any], target: NumpyFormat) -> object:
+    def give_to(self, model: Callable[..., object], target: NumpyFormat) -> object:
         """A tuple or a dictionary is spread over the model's parameters if it fits them."""
         values = [target.upload(value) for value in self.values]
         if self.form == "dict":
@@ -71,10 +71,10 @@ class ColumnShapes:
         return Arguments(table.num_rows, staged)
 
 
-def from_prepared(result: Any, rows: int, for_torch: bool) -> Arguments:
+def from_prepared(result: object, rows: int, for_torch: bool) -> Arguments:
     """Raises DataError unless each part of `prepare`'s result has an entry for each row."""
 
-    def checked(value: Any, which: str) -> Staged:
+    def checked(value: object, which: str) -> Staged:
         value = _on_host(value, for_torch)
         if not isinstance(value, list | np.ndarray) or not getattr(value, "ndim", 1):
             raise DataError(
@@ -116,16 +116,17 @@ def joined(parts: Iterable[Arguments], target: NumpyFormat) -> list[Arguments]:
     return batches
 
 
-def _concatenated(parts: Sequence[Any], rows: int, target: NumpyFormat) -> Any:
+def _concatenated(parts: Sequence[Any], rows: int, target: NumpyFormat) -> Staged:
     first = parts[0]
     if all(map(fits_a_device, parts)):
         return np.concatenate(parts, out=target.staging((rows, *first.shape[1:]), first.dtype))
     if isinstance(first, np.ndarray):
-        return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts)
+        is_masked = any(map(np.ma.isMaskedArray, parts))
+        return np.ma.concatenate(parts) if is_masked else np.concatenate(parts)
     return [row for part in parts for row in (part.rows() if isinstance(part, Ragged) else part)]
 
 
-def _fits(model: Callable[..., Any], /, *arguments: object, **named: object) -> bool:
+def _fits(model: Callable[..., object], /, *arguments: object, **named: object) -> bool:
     try:
         inspect.signature(getattr(model, "forward", model)).bind(*arguments, **named)
     except TypeError:
@@ -135,7 +136,7 @@ def _fits(model: Callable[..., Any], /, *arguments: object, **named: object) -> 
     return True
 
 
-def _on_host(value: Any, for_torch: bool) -> Any:
+def _on_host(value: Any, for_torch: bool) -> object:
     if isinstance(value, list):
         return [_on_host(row, for_torch) if _holds_arrays(row) else row for row in value]
     if hasattr(value, "detach") and any(name in str(value.dtype) for name in ("bfloat", "float8")):

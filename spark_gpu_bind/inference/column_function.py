@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-from pyspark import cloudpickle
+from pyspark import Broadcast, cloudpickle
 from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, StructType
@@ -62,7 +62,7 @@ def column_function(
     job = _Job(scorer, on_gpu, cluster.in_process, shared)
     sent: Any = _Marked(mark if once or mapped else _ARROW, job, None if cluster.connect else spark)
 
-    def evaluate(inputs: Iterator[Any]) -> Iterator[Any]:
+    def evaluate(inputs: Iterator[object]) -> Iterator[object]:
         yield from sent(inputs)
 
     aliases: Any = typing  # Spark 3.5 recognises only the typing module's
@@ -89,7 +89,7 @@ class _Job:
     shared: bool
     route: str = _UNPLANNED
 
-    def __call__(self, inputs: Iterator[Any]) -> Iterator[Any]:
+    def __call__(self, inputs: Iterator[object]) -> Iterator[object]:
         if self.route == _UNPLANNED:
             raise SettingError(
                 "This scorer's column was made for another Spark session, so this one might score "
@@ -120,7 +120,7 @@ class _Marked:
         return _received, (self.mark, pickled)
 
 
-def _received(mark: str, pickled: Any) -> _Job:
-    job: _Job = pickle.loads(getattr(pickled, "value", pickled))
+def _received(mark: str, pickled: "bytes | Broadcast[bytes]") -> _Job:
+    job: _Job = pickle.loads(pickled if isinstance(pickled, bytes) else pickled.value)
     job.route = mark.removeprefix(_MARK)[0]
     return job

@@ -8,7 +8,8 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+
+from spark_gpu_bind.data.protocols import HostArray
 
 _ARROWS_LAST_SUMMER = 2037  # it knows no changes of the clocks after that
 _FAMILIES = {
@@ -28,7 +29,7 @@ def family(kind: pa.DataType) -> str:
     return str(kind)
 
 
-def from_numpy(values: NDArray[Any]) -> pa.Array:
+def from_numpy(values: HostArray) -> pa.Array:
     mask = np.ma.getmaskarray(values).reshape(-1) if np.ma.is_masked(values) else None
     plain = np.ascontiguousarray(values).reshape(-1)
     if plain.dtype == np.float16:
@@ -36,12 +37,12 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
     elif plain.dtype.kind in "US":
         plain = plain.astype(object)  # Arrow would end each at its first zero byte
     elif plain.dtype.kind in "mM":  # Arrow has no coarser unit, and reads "10ms" as "ms"
-        unit = np.datetime_data(plain.dtype)[0]
+        unit = np.datetime_data(plain.dtype.str)[0]
         plain = plain.astype(f"{plain.dtype.kind}8[{'s' if unit in [*'YMWDhm'] else unit}]")
     return pa.array(plain, mask=mask)
 
 
-def from_objects(items: list[Any], kind: pa.DataType, zone: str) -> pa.Array:
+def from_objects(items: list[object], kind: pa.DataType, zone: str) -> pa.Array:
     """Each Python type by itself: among floats, Arrow would round an integer."""
     groups = collections.defaultdict(list)
     for n, item in enumerate(items):

@@ -7,7 +7,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from spark_gpu_bind import logs, processes
 from spark_gpu_bind.binding import cache
@@ -19,10 +18,10 @@ log = logs.logger(__name__)
 class Loaded(cache.Resource):
     at_work: "Loaded | None" = None
 
-    def __init__(self, load: Callable[[], Any], check: Callable[[Any], object] = id) -> None:
+    def __init__(self, load: Callable[[], object], check: Callable[[object], object] = id) -> None:
         super().__init__()
         self._cache, self._offspring, self._rest = cache.Cache(), Offspring(), None
-        self._value: Any = None
+        self._value: object = None
         try:
             self.enter()
             self._value = load()
@@ -34,7 +33,7 @@ class Loaded(cache.Resource):
             self.close()
             raise
 
-    def enter(self) -> Any:
+    def enter(self) -> object:
         """The code. What this process starts or caches from now on belongs to it."""
         Loaded.at_work = self
         cache.use(self._cache)

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,11 +29,11 @@ class _Batch(NamedTuple):
     table: pa.Table
     good: NDArray[np.bool_]  # the rows that go to the model; the others have an error, or a null
     errors: dict[int, str]
-    gathered: Any
+    gathered: object
 
 
 class _OnThisThread(Executor):
-    def submit(self, work: Callable[..., T], /, *arguments: Any, **_: Any) -> Future[T]:
+    def submit(self, work: Callable[..., T], /, *arguments: object, **_: object) -> Future[T]:
         (done := Future[T]()).set_result(work(*arguments))
         return done
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import sys
-from typing import Any
 
 from spark_gpu_bind.binding import cache
 from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.executor.decorator import task_device
 from spark_gpu_bind.inference import failures
-from spark_gpu_bind.inference.arguments import unpacked
+from spark_gpu_bind.inference.arguments import Arguments, Packed, unpacked
 from spark_gpu_bind.inference.contracts import Answer, Scorer
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.loaded import Loaded, leave
@@ -22,7 +21,7 @@ class Model(Loaded):
         self.most_rows = sys.maxsize  # that fit in the GPU's memory; later tasks start from it
         super().__init__(lambda: scorer.load(device), lambda model: scorer.check(model, device))
 
-    def answer(self, scorer: Scorer, batch: Any) -> Answer | Fault:
+    def answer(self, scorer: Scorer, batch: object) -> Answer | Fault:
         """The scorer is the calling task's, which may want other outputs than the first did."""
         try:
             result = scorer.call(self.enter(), batch, self.target)
@@ -55,11 +54,12 @@ class LocalRunner:
         self.most_rows = self._model.most_rows
         self._done.callback(self._model.users.remove, self)
 
-    def gather(self, pieces: list[Any]) -> list[Any]:
+    def gather(self, pieces: list[Packed | Arguments]) -> list[object]:
+        """A single piece that no preparer made is a batch, of whatever kind the scorer stages."""
         is_whole = len(pieces) == 1 and not isinstance(pieces[0], Parcel)
-        return pieces if is_whole else unpacked(pieces, self.target)
+        return list(pieces if is_whole else unpacked(pieces, self.target))
 
-    def run(self, gathered: list[Any]) -> Answer | Fault:
+    def run(self, gathered: list[object]) -> Answer | Fault:
         self._model.most_rows, answers = self.most_rows, []
         while gathered:  # each goes as soon as it is scored
             if isinstance(outcome := self._model.answer(self._scorer, gathered.pop(0)), Fault):

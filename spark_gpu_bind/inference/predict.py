@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -29,7 +28,7 @@ _READ_BY_SPARK = ("func", "returnType", "evalType", "deterministic")  # in spark
 
 
 def predict_udf(
-    load: Callable[[Device], Any],
+    load: Callable[[Device], object],
     returns: str | DataType,
     format: formats.Format = "torch",
     *,
@@ -40,7 +39,7 @@ def predict_udf(
     direct_read: bool = True,
     skip_nulls: bool = False,
     max_error_share: float | None = None,
-    prepare: Callable[..., Any] | None = None,
+    prepare: Callable[..., object] | None = None,
     prepare_processes: int | None = None,
     shared: bool = False,
 ) -> "PredictUdf":
@@ -201,8 +200,10 @@ class PredictUdf:
 
     def asNondeterministic(self) -> Callable[..., Column]:
         """Return one of Spark's own UDFs, each of whose calls takes a sample of its own."""
-        udf: Any = self._udf(active_session(), None)
-        return udf.asNondeterministic()  # type: ignore[no-any-return]
+        udf = self._udf(active_session(), None)
+        assert hasattr(udf, "asNondeterministic")
+        fresh: Callable[..., Column] = udf.asNondeterministic()
+        return fresh
 
     def __getattr__(self, name: str) -> object:
         if name not in _READ_BY_SPARK:

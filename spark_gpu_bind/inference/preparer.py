@@ -64,6 +64,7 @@ def serve() -> Iterator[Reply | Fault | Exception | None]:
 
 def _prepare(recipe: Recipe, table: pa.Table, result: Packed) -> Reply | Fault:
     prepare = cache.of_process.get(CPU, recipe.key, lambda: Loaded(recipe.prepare.opened)).enter()
+    assert callable(prepare)
     host = NumpyFormat(CPU)
     try:
         made = recipe.columns.stage(host, table).give_to(prepare, host)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Iterator, Mapping, Sequence, ValuesView
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import formats
 from spark_gpu_bind.data.arrays import is_list, is_vector
+from spark_gpu_bind.data.protocols import HostArray
 from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.inference import exact, failures
 from spark_gpu_bind.inference.contracts import Answer
@@ -20,6 +21,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _NULLS = ("NAType", "NaTType", "MaskedConstant")  # by name, so that pandas is not imported
 _MISFITS = (TypeError, ValueError, ArithmeticError, pa.ArrowException)
 _TEXT = (str, bytes, bytearray, memoryview)
+_Rows: TypeAlias = list[object] | HostArray | pa.Array
 _WHAT = "The model's result"
 
 
@@ -28,11 +30,11 @@ class Converter:
     device: Device
     zone: str = "UTC"
 
-    def answer(self, result: Any, kind: pa.DataType, rows: int) -> Answer:
+    def answer(self, result: object, kind: pa.DataType, rows: int) -> Answer:
         """Raises DataError for a wrong count, and DeviceMismatchError for another device."""
         return self._answer(result, pa.field("", kind), rows, _WHAT)
 
-    def _answer(self, result: Any, field: pa.Field, rows: int, what: str) -> Answer:
+    def _answer(self, result: object, field: pa.Field, rows: int, what: str) -> Answer:
         kind, by_rows = field.type, isinstance(result, list | pa.Array) or _rank(result) == 1
         if pa.types.is_struct(kind) and not is_vector(kind) and not by_rows:
             parts = zip(_fields_of(result, kind), kind, strict=True)
@@ -52,7 +54,7 @@ class Converter:
             values = values.copy()
         return self._what_fits(values, field, what)
 
-    def _what_fits(self, values: Any, field: pa.Field, what: str) -> Answer:
+    def _what_fits(self, values: _Rows, field: pa.Field, what: str) -> Answer:
         """The model is not asked again: only the conversion goes by halves."""
         try:
             return Answer(self._array(values, field), {})
@@ -64,7 +66,7 @@ class Converter:
         halves = values[:half], values[half:]
         return Answer.joined([self._what_fits(each, field, what) for each in halves])
 
-    def _array(self, values: Any, field: pa.Field) -> pa.Array:
+    def _array(self, values: _Rows, field: pa.Field) -> pa.Array:
         if isinstance(values, np.ndarray) and values.dtype != object:
             array = to_arrow(values, field.type, self.zone)
         elif not isinstance(values, pa.Array):
@@ -75,7 +77,7 @@ class Converter:
             array = pa.concat_arrays([exact.cast(values, field.type, self.zone)])  # a copy
         return _allowed(array, field)
 
-    def _from_objects(self, values: Any, kind: pa.DataType) -> pa.Array:
+    def _from_objects(self, values: _Rows, kind: pa.DataType) -> pa.Array:
         """Level by level: given the type at once, Arrow would cut fractions and split texts."""
         if is_vector(kind):
             return _dense_vectors(self._from_objects(values, kind["values"].type), kind)
@@ -138,7 +140,7 @@ class Converter:
         return np.asanyarray(value) if hasattr(value, "__array__") else value
 
 
-def to_arrow(values: NDArray[Any], kind: pa.DataType, zone: str = "UTC") -> pa.Array:
+def to_arrow(values: HostArray, kind: pa.DataType, zone: str = "UTC") -> pa.Array:
     """Rows of any rank as the Arrow type; surplus axes are flattened into the innermost array."""
     if is_vector(kind):
         return _dense_vectors(to_arrow(values, kind["values"].type), kind)
@@ -162,7 +164,7 @@ def among_nulls(array: pa.Array, present: NDArray[np.bool_]) -> pa.Array:
     return array if present.all() else array.take(pa.array(np.cumsum(present) - 1, mask=~present))
 
 
-def _fields_of(value: Any, kind: pa.DataType) -> list[Any]:
+def _fields_of(value: Any, kind: pa.DataType) -> list[object]:
     """A struct's fields, in order, from one row or from a batch of columns."""
     names = [field.name for field in kind]
     if isinstance(value, tuple):
@@ -188,7 +190,7 @@ def _is_record(kind: type) -> bool:
     )
 
 
-def _unsqueezed(values: Any, kind: pa.DataType) -> Any:
+def _unsqueezed(values: object, kind: pa.DataType) -> object:
     """A batch of one, with the first axis that squeeze() took from it."""
     rank, values = 0, np.asarray(values) if isinstance(values, np.generic) else values
     while is_list(kind):
@@ -211,7 +213,7 @@ def _is_null(value: object, or_nan: bool = False) -> bool:
     return value is None or is_nan or type(value).__name__ in _NULLS
 
 
-def _single(value: NDArray[Any]) -> object:
+def _single(value: HostArray) -> object:
     if value.size != 1:
         raise TypeError(f"rows of shape {value.shape} are not single values")
     return value.reshape(())[()]

@@ -14,7 +14,7 @@ from spark_gpu_bind.spark import worker_internals
 class Sealed:
     """It is unpickled only where it is called, so a worker that passes it on imports nothing."""
 
-    def __init__(self, function: Callable[..., Any] | None, pickled: bytes = b"") -> None:
+    def __init__(self, function: Callable[..., object] | None, pickled: bytes = b"") -> None:
         self._function, self._pickled = function, pickled
         self._variables: list[object] = []  # Spark must see these each time that it sends the bytes
 
@@ -33,10 +33,10 @@ class Sealed:
     def __reduce__(self) -> tuple[object, ...]:
         return _received, (self.pickled, self._variables)
 
-    def opened(self) -> Callable[..., Any]:
+    def opened(self) -> Callable[..., object]:
         return pickle.loads(self._pickled) if self._function is None else self._function
 
-    def __call__(self, *arguments: object) -> Any:
+    def __call__(self, *arguments: object) -> object:
         return self.opened()(*arguments)
 
 

@@ -6,7 +6,6 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -29,7 +28,7 @@ ZONE = "spark.sql.session.timeZone"
 
 @dataclass
 class UserModel:
-    loader: Callable[[Device], Any]
+    loader: Callable[[Device], object]
     returns: pa.DataType
     format: formats.Format
     batch_size: int | None
@@ -40,7 +39,7 @@ class UserModel:
     preparation: Preparation | None = None
     zone: str = "UTC"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         if task := TaskContext.get():  # the session's zone may have changed since the call
             self.zone = task.getLocalProperty(ZONE) or self.zone
@@ -70,10 +69,10 @@ class UserModel:
         for_torch = self.format == "torch"
         return Preparers(self.batch_limits, self.preparation, self.key, self.columns, for_torch)
 
-    def load(self, device: Device) -> Any:
+    def load(self, device: Device) -> object:
         return self.loader(device)
 
-    def check(self, model: Any, device: Device) -> None:
+    def check(self, model: object, device: Device) -> None:
         if not callable(model):
             raise SettingError(f"load(device) gave {model!r:.80}; it must return a callable.")
         if self.format == "torch":
@@ -82,16 +81,16 @@ class UserModel:
                 remedy = "Call .to(device) in load()."
                 formats.require_within_task(device, parameter, "The model", remedy)
 
-    def call(self, model: Any, batch: Arguments, target: NumpyFormat) -> Any:
+    def call(self, model: Callable[..., object], batch: Arguments, target: NumpyFormat) -> object:
         with target.library.no_grad() if self.format == "torch" else contextlib.nullcontext():
             result = batch.give_to(model, target)
             return list(map(_kept, result)) if isinstance(result, Iterator) else result
 
-    def answer(self, result: Any, batch: Arguments, device: Device) -> Answer:
+    def answer(self, result: object, batch: Arguments, device: Device) -> Answer:
         return Converter(device, self.zone).answer(result, self.returns, batch.rows)
 
 
-def _kept(row: Any) -> Any:
+def _kept(row: object) -> object:
     """A generator may fill one buffer for each row in turn."""
     if isinstance(row, dict):
         return {name: _kept(value) for name, value in row.items()}

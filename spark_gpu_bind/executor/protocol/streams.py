@@ -5,10 +5,13 @@ import io
 import socket
 import sys
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from spark_gpu_bind.executor.protocol import handoff
 from spark_gpu_bind.spark.daemon_internals import framed
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 
 def without_delay(spark: socket.socket) -> None:
@@ -34,7 +37,7 @@ class Replay(io.RawIOBase):
     def fileno(self) -> int:
         return self._spark.fileno()
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         if size := self._already_read.readinto(buffer):
             return size
         without_delay(self._spark)
@@ -48,7 +51,7 @@ class ExplainingWriter:
         self._stream, self._explain = stream, explain
         self._report: list[bytes] | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: bytes) -> int:
         if self._report is None:
             marker = isinstance(data, bytes) and data == handoff.PYTHON_EXCEPTION_THROWN
             if marker and sys.exception() is not None:
@@ -61,5 +64,5 @@ class ExplainingWriter:
             self._stream.write(framed(text + added.encode(errors="replace")))
         return len(data)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)

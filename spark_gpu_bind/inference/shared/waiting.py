@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from spark_gpu_bind.inference.arguments import Arguments, joined
 from spark_gpu_bind.inference.contracts import Answer
@@ -16,6 +16,8 @@ from spark_gpu_bind.inference.shared import Opening
 
 # None: it failed among others' rows, and must be tried alone.
 Outcome: TypeAlias = Answer | Fault | None
+# Does work for some tickets, and returns its value or its error.
+OnBehalf: TypeAlias = Callable[[list[int], Callable[[], list[Outcome]]], list[Outcome] | Exception]
 
 
 @dataclass
@@ -45,8 +47,7 @@ class _Waiting:
 
 
 class WaitingBatches:
-    def __init__(self, on_behalf: Callable[[list[int], Callable[[], Any]], Any]) -> None:
-        """`on_behalf` does work for some tickets, and returns its value or its error."""
+    def __init__(self, on_behalf: OnBehalf) -> None:
         self._on_behalf = on_behalf
         self._line: list[_Waiting] = []
         self._lock = threading.Lock()
