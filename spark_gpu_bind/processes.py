@@ -6,7 +6,8 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar
 
@@ -31,6 +32,13 @@ def start_time(pid: int) -> int | None:
     if not stat or (stat[0] in "ZX" and int(stat[17]) <= 1):
         return None
     return int(stat[19])
+
+
+def wait_until(is_done: Callable[[], object], seconds: float, period: float = 0.005) -> None:
+    """For what another process does. The caller goes on after `seconds` in any case."""
+    deadline = time.monotonic() + seconds
+    while not is_done() and time.monotonic() < deadline:
+        time.sleep(period)
 
 
 def lineage(pid: int) -> Iterator[int]:

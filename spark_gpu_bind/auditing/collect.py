@@ -18,7 +18,7 @@ from spark_gpu_bind.executor.identity import executor_id
 from spark_gpu_bind.executor.pool.registry import Pool
 from spark_gpu_bind.executor.pool.worker import hook_is_active
 from spark_gpu_bind.executor.sampling import client as sampler
-from spark_gpu_bind.executor.task_start import addresses_of
+from spark_gpu_bind.executor.task_gpus import addresses_of
 
 
 def _assignments(folder: ExecutorFolder, records: list[timeline.TaskRecord]) -> dict[int, set[str]]:
@@ -27,7 +27,7 @@ def _assignments(folder: ExecutorFolder, records: list[timeline.TaskRecord]) -> 
         if record.end is None:  # bound outside the pool; a reused worker has had several GPUs
             given.setdefault(record.pid, set()).update(record.uuids)
     for entry in (pool := Pool(folder)).living():
-        given[int(entry.pid)] = {gpu.uuid for gpu in pool.gpus(entry)}
+        given[entry.pid] = {gpu.uuid for gpu in pool.gpus(entry)}
     return given
 
 

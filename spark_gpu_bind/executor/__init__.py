@@ -11,7 +11,7 @@ process that Spark takes for its worker is only a front, which routes each task 
       v                                                            v
     front                                                        worker, masked to GPU 0
       1. reads the task's header    protocol/header.py           worker, masked to GPU 1
-      2. resolves its addresses     folder.py                    ...
+      2. resolves its addresses     pool/choice.py               ...
       3. claims or forks a worker   pool/admission.py, registry.py
       4. lends it Spark's socket    protocol/handoff.py   ---->  5. runs the task    pool/worker.py
       7. records the task           timeline.py           <----  6. says how it ended
@@ -20,7 +20,8 @@ Rows pass between the JVM and the worker directly. Spark cancels a task by killi
 the kernel then kills the worker. All of an executor's Python processes share one private folder.
 
 Before step 3, failed_gpus.py refuses a card that has failed, and pool/eviction.py ends idle
-workers that hold much of its memory. Both learn that from the process in sampling/.
+workers that hold much of its memory. Both learn that from the process in sampling/. On an exclusive
+GPU, the task first waits for its turn in pool/exclusive.py.
 
 Where there is no front, a process binds itself: in_place.py serves single-use workers, and
 decorator.py serves `on_gpu` on a cluster without the hook.

@@ -9,11 +9,9 @@ from spark_gpu_bind import logs, settings
 from spark_gpu_bind.binding import leases
 from spark_gpu_bind.devices.masks import hiding_variables
 from spark_gpu_bind.errors import ProtocolError, SettingError
-from spark_gpu_bind.executor import platform_mask, timeline
+from spark_gpu_bind.executor import platform_mask, task_gpus, timeline
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.pool.worker import bind
-from spark_gpu_bind.executor.task_gpus import TaskGpus, assigned, lease_candidates, leased
-from spark_gpu_bind.executor.task_start import addresses_of, show_addresses
 from spark_gpu_bind.spark import daemon_internals, task_start, worker_internals
 from spark_gpu_bind.spark.version import spark_version
 
@@ -25,30 +23,31 @@ def hide_gpus_until_bound() -> None:
     os.environ.update(hiding_variables())
 
 
-def gpus_for(context: TaskContext, options: settings.Settings, may_lease: bool) -> TaskGpus:
-    folder, addresses = executor_folder(), addresses_of(context, options)
+def gpus_for(
+    context: TaskContext, options: settings.Settings, may_lease: bool
+) -> task_gpus.TaskGpus:
+    folder, addresses = executor_folder(), task_gpus.addresses_of(context, options)
     if masked := platform_mask.gpus_masked_for_task(folder, addresses, options):
-        given = TaskGpus(masked, addresses, masked_by_platform=True)
+        given = task_gpus.TaskGpus(masked, addresses, masked_by_platform=True)
     elif addresses or not may_lease:
-        given = assigned(folder, addresses, options)
+        given = task_gpus.assigned(folder, addresses, options)
     else:
-        given = leased(leases.lease(lease_candidates(folder, context.partitionId()), options))
+        candidates = task_gpus.lease_candidates(folder, context.partitionId())
+        given = task_gpus.leased(leases.lease(candidates, options))
     given.resource = options.resource_among(context.resources())
-    if failed := given.failure(folder, context.taskAttemptId()):
-        given.close()
-        raise failed
+    given.unless_failed(folder, context.taskAttemptId())
     log.debug("Task %d binds its own worker to %s.", context.taskAttemptId(), given)
     if given.gpus:
-        place = (context.stageId(), context.partitionId(), context.taskAttemptId(), os.getpid())
+        ids = (context.stageId(), context.partitionId(), context.taskAttemptId(), os.getpid())
         uuids = [gpu.uuid for gpu in given.gpus]
-        timeline.append(folder, timeline.TaskRecord(*place, uuids, round(time.time(), 4)))
+        timeline.append(folder, timeline.TaskRecord(*ids, uuids, round(time.time(), 4)))
     return given
 
 
 def bind_task(context: TaskContext) -> None:
     options = settings.load()
     bound = bind(gpus_for(context, options, options.lease), options)
-    show_addresses(context, options, bound)
+    task_gpus.show_addresses(context, options, bound)
 
 
 def bind_task_on_unknown_spark(context: TaskContext) -> None:

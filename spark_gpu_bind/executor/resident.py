@@ -76,7 +76,7 @@ class Resident:
         """Starts the process if there is none, or raises HelperError. No link if it just left."""
         pool = Pool(folder := executor_folder())
         family = self._family(pool)
-        with _starting, folder.locked(f"resident-{family.gpu_set}"):
+        with _starting, folder.locked(f"resident-{family.gpu_set:x}"):
             serving = (entry for entry in pool.living() if entry.is_resident_for(family))
             entry = next(serving, None) or self._start(family)
         return entry, pool.connect(entry)
@@ -95,16 +95,15 @@ class Resident:
 
     def cause_of_death(self, entry: WorkerEntry) -> str:
         """Empty if it was ended for another guest's abandoned work: then ask again."""
-        deadline, note = time.monotonic() + _NOTE_SECONDS, _note(entry).with_suffix(".ended")
-        while not note.exists() and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS / 10)
+        note = _note(entry).with_suffix(".ended")
+        processes.wait_until(note.exists, _NOTE_SECONDS)
         return note.read_text(errors="replace") if note.exists() else "See the executor's stderr."
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.gpus)) or "the CPU"
 
     def _family(self, pool: Pool) -> Family:
-        return Family(pool.gpu_set(self.gpus), str(os.getpgrp()))
+        return Family(pool.gpu_set(self.gpus), os.getpgrp())
 
     def _start(self, family: Family) -> WorkerEntry:
         keep = functools.partial(self._keep, processes.enclosing_jvm(), family)
@@ -148,8 +147,7 @@ class Resident:
         processes.rename(NAME)
         memory_share.lift_inherited()
         assignment.publish(isolate(self.gpus, self.addresses, settings.load()))
-        pool, pid = Pool(executor_folder()), os.getpid()
-        entry = WorkerEntry(family, str(pid), str(processes.start_time(pid)), State.RESIDENT)
+        pool, entry = Pool(executor_folder()), WorkerEntry.of_this_process(family, State.RESIDENT)
         with open(_note(entry), "a") as note, pool.listen(entry) as listener:
             faulthandler.enable(note, all_threads=False)
             yield entry
@@ -166,7 +164,7 @@ class Resident:
 @functools.cache
 def _tickets(family: Family) -> int:
     """Never closed, since that would drop all of this process's locks on the file."""
-    path = executor_folder().path / f"resident-{family.gpu_set}-{family.daemon}.tickets"
+    path = executor_folder().path / f"resident-{family.gpu_set:x}-{family.daemon}.tickets"
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 

@@ -10,7 +10,6 @@ import os
 import runpy
 import socket
 import sys
-import time
 
 from spark_gpu_bind import logs, processes, settings
 from spark_gpu_bind.binding.select import reveal_inherited_gpus
@@ -78,9 +77,7 @@ def _tie_descendants_to_this_process() -> None:
 
 def _await_group() -> None:
     """Spark has asked them to end, and this process's end will kill them."""
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while processes.others_in_group() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    processes.wait_until(lambda: not processes.others_in_group(), _GRACE_SECONDS, period=0.05)
 
 
 def _starts_cuda(modules: list[str]) -> bool:

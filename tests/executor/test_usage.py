@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import spark_gpu_bind as sgb
-from spark_gpu_bind import processes
 from spark_gpu_bind.devices.gpu import Gpu, Inventory
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.executor import timeline
@@ -98,14 +97,7 @@ def test_a_look_just_as_a_task_ends_neither_loses_nor_adds_time(
     folder = ExecutorFolder(None)
     folder.inventory = Inventory((Gpu(0, "a", "card"),))
     pool, holds, totals = Pool(folder), Holds(folder), UsageTotals(since=0)
-    worker = WorkerEntry(
-        Family("1", "d"),
-        str(os.getpid()),
-        str(processes.start_time(os.getpid())),
-        State.BUSY,
-        "7",
-        "3",
-    )
+    worker = WorkerEntry.of_this_process(Family(1, 1), State.BUSY, 7, 3)
     pool.listen(worker).close()
     now = start = pool.in_state_since(worker)
     for step in steps.split():

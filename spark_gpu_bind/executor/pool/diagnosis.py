@@ -42,14 +42,14 @@ class Diagnosis:
 
     def failed_card(self, task: int) -> GpuFailedError | None:
         if self.given.gpus:
-            sampler.check_health(self.evictor.folder, self.given.gpus)
-        return self.given.failure(self.evictor.folder, task)
+            sampler.check_health(self.evictor.pool.folder, self.given.gpus)
+        return self.given.failure(self.evictor.pool.folder, task)
 
     def of_memory(self, traceback: str) -> str:
         """Who holds the memory, if it ran out. Idle holders then end, for the retry's sake."""
         if not self.given.gpus or _WHO_HOLDS in traceback or not tells_of_out_of_memory(traceback):
             return ""
-        memories = sampler.memory(self.evictor.folder, self.given.gpus)
+        memories = sampler.memory(self.evictor.pool.folder, self.given.gpus)
         lines = [self._holders(gpu, memories.get(gpu)) for gpu in self.given.gpus]
         if self.given.limit:
             lines.append(

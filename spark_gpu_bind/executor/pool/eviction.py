@@ -3,16 +3,14 @@
 Nobody knows what a task will need, so what it cannot reuse may keep only a small part of the card.
 """
 
-import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from spark_gpu_bind import logs, processes
 from spark_gpu_bind.devices.gpu import Gpu
-from spark_gpu_bind.executor.folder import ExecutorFolder
 from spark_gpu_bind.executor.pool import holdings
+from spark_gpu_bind.executor.pool.arrival import Arrival
 from spark_gpu_bind.executor.pool.registry import Pool, State, WorkerEntry
 from spark_gpu_bind.executor.sampling import client as sampler
 from spark_gpu_bind.executor.sampling.records import Memory
@@ -22,56 +20,36 @@ SMALL_BYTES = 1 << 30  # a context and a little more: this much of each worker i
 log = logs.logger(__name__)
 
 
-class Arrival(NamedTuple):
-    """A task that is about to start."""
-
-    gpus: list[Gpu]
-    gpu_set: str
-    stage: int
-    clean: bool  # a gang's rank, which lets nothing idle stay but its own small worker
-    reusable: Callable[[WorkerEntry], bool]  # whether the task could run in this idle worker
-    # Of the large idle ones, the largest first, those whose memory the stage may want as it is.
-    wanted_among: Callable[[list[WorkerEntry]], list[WorkerEntry]]
-
-
 @dataclass
 class Evictor:
-    folder: ExecutorFolder
     pool: Pool
     settings: Settings
     _harmless: set[tuple[int, WorkerEntry]] = field(default_factory=set)  # to a stage
 
     def make_way(self, arrival: Arrival, entries: list[WorkerEntry]) -> bool:
         """Waits for the memory, up to WAIT_SECONDS. False if it returned at once."""
-        workers = [entry for entry in entries if entry.overlaps(arrival.gpu_set)]
+        workers = [entry for entry in entries if entry.overlaps(arrival.family.gpu_set)]
+        stage, gpus = arrival.header.stage, arrival.given.gpus
         # One task can run two workers, which must not end each other.
-        idle = [
-            e
-            for e in workers
-            if not e.has_task and (e.stage != str(arrival.stage) or e.state is State.LEAVING)
-        ]
-        if (asked := {(arrival.stage, entry) for entry in idle}) <= self._harmless:
+        free = [entry for entry in workers if not entry.has_task]
+        idle = [entry for entry in free if entry.stage != stage or entry.state is State.LEAVING]
+        if (asked := {(stage, entry) for entry in idle}) <= self._harmless:
             return False
         idle = [entry for entry in idle if entry.alive]
-        memories = sampler.memory(self.folder, arrival.gpus).values() if idle else ()
+        memories = sampler.memory(self.pool.folder, gpus).values() if idle else ()
         surplus = {e for each in memories for e in self._surplus(each, workers, idle, arrival)}
-        if arrival.clean:
-            own = [e for e in idle if arrival.reusable(e) and e not in surplus][:1]
+        if arrival.header.wants_clean_gpus:  # nothing idle stays but its own small worker
+            own = [e for e in idle if arrival.can_reuse(e) and e not in surplus][:1]
             surplus |= set(idle) - set(own)
         self._harmless = {pair for pair in asked if pair[1] not in surplus}
-        self._end(surplus, memories, arrival.stage)
+        self._end(surplus, memories, stage)
         return True
 
     def clear(self, gpus: list[Gpu], memories: Collection[Memory]) -> int:
         """For a task that is short of memory, end all that is idle. Returns how many ended."""
         gpu_set = self.pool.gpu_set(gpus)
-        idle = {
-            entry
-            for entry in self.pool.entries()
-            if entry.overlaps(gpu_set)
-            and entry.state in (State.IDLE, State.RESIDENT)
-            and entry.alive
-        }
+        near = [entry for entry in self.pool.entries() if entry.overlaps(gpu_set) and entry.alive]
+        idle = {entry for entry in near if entry.state in (State.IDLE, State.RESIDENT)}
         return self._end(idle, memories, None)
 
     def _surplus(
@@ -84,14 +62,14 @@ class Evictor:
         if not holdings.is_complete(memory, found):
             if memory.used - SMALL_BYTES * len(workers) <= allowed:
                 return []
-            wanted = arrival.wanted_among(idle)
+            wanted = arrival.wanted_among(idle, self.settings)
             return [entry for entry in idle if entry not in wanted]
         sizes = Counter(dict.fromkeys(idle, -SMALL_BYTES))
         for each in found:
             if each.worker and each.worker in sizes and each.ends_with_worker:
                 sizes[each.worker] += each.size or 0
         large = [entry for entry, size in sizes.most_common() if size > 0]
-        wanted = arrival.wanted_among(large) if large else []
+        wanted = arrival.wanted_among(large, self.settings) if large else []
         others, surplus = [entry for entry in large if entry not in wanted], []
         while sum(sizes[entry] for entry in others) > allowed:
             surplus.append(others.pop(0))
@@ -103,15 +81,15 @@ class Evictor:
         for entry in idle:
             if entry.state is not State.LEAVING and self.pool.retire_if_unused(entry, stage):
                 log.info("Process %s ends: a task needs the memory of its GPU.", entry.pid)
-                self.folder.count("evictions")
+                self.pool.folder.count("evictions")
             elif (entry.pid, State.LEAVING) not in {(e.pid, e.state) for e in self.pool.entries()}:
                 continue  # a task has it
-            ending[int(entry.pid)] = int(entry.start_time)
+            ending[entry.pid] = entry.start_time
             for each in held:
                 if each.worker == entry and each.ends_with_worker:
                     ending[each.pid] = processes.start_time(each.pid)
-        deadline = time.monotonic() + self.settings.wait_seconds
-        for pid, born in ending.items():
-            while born and processes.start_time(pid) == born and time.monotonic() < deadline:
-                time.sleep(0.005)
-        return sum(int(entry.pid) in ending for entry in idle)
+        processes.wait_until(
+            lambda: not any(born and processes.start_time(p) == born for p, born in ending.items()),
+            self.settings.wait_seconds,
+        )
+        return sum(entry.pid in ending for entry in idle)

@@ -18,6 +18,7 @@ from spark_gpu_bind.errors import GpuBindError, GpuFailedError
 from spark_gpu_bind.executor import failed_gpus, timeline
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.pool.admission import Admission
+from spark_gpu_bind.executor.pool.arrival import Arrival
 from spark_gpu_bind.executor.pool.eviction import Evictor
 from spark_gpu_bind.executor.pool.registry import Pool, State, WorkerEntry
 from spark_gpu_bind.executor.pool.worker import BoundWorker
@@ -45,14 +46,13 @@ class Front:
         self, spark: socket.socket, settings: Settings, stock_worker: TaskServer, daemon: int
     ) -> None:
         self._spark, self._settings, self._stock_worker = spark, settings, stock_worker
-        self._daemon = str(daemon)
         processes.rename(FRONT_NAME)
         self._version = spark_version()
         self._folder = executor_folder()
         self._pool = Pool(self._folder)
-        self._evictor = Evictor(self._folder, self._pool, settings)
+        self._evictor = Evictor(self._pool, settings)
         self._admission = Admission(
-            self._folder, self._pool, settings, self._daemon, self._spawn, self._evictor
+            self._pool, settings, daemon, self._evictor, self._spawn, self._pause
         )
         self._sampler_check_due = 0.0
         self._broadcasts = BroadcastTable()
@@ -67,7 +67,7 @@ class Front:
         if header.resources or self._settings.lease:
             self._keep_sampler_running()
         try:
-            return self._place(header)
+            return self._run_in_worker(header)
         except GpuFailedError:
             self._pause(_REFUSAL_SECONDS)
             raise
@@ -80,9 +80,9 @@ class Front:
             except OSError as error:
                 log.warning("The sampler cannot start: %s", error)
 
-    def _place(self, header: TaskHeader) -> int:
+    def _run_in_worker(self, header: TaskHeader) -> int:
         for _ in range(_HANDOFF_ATTEMPTS):
-            given, entry = self._admission.admit(header, self._pause)
+            given, entry = self._admission.admit(header)
             log.debug("Task %d goes to worker %s, on %s.", header.task, entry.pid, given)
             with contextlib.closing(given):
                 if (code := self._lend(header, given, entry)) is not None:
@@ -126,16 +126,16 @@ class Front:
             outcome = self._next_status(worker, entry)
         if given.gpus:
             uuids = [gpu.uuid for gpu in given.gpus]
-            place = (header.stage, header.partition, header.task, int(entry.pid))
+            ids = (header.stage, header.partition, header.task, entry.pid)
             times = (round(start, 4), round(time.time(), 4))
             succeeded = outcome in (Status.FINISHED, Status.CUT_SHORT)
-            timeline.append(self._folder, timeline.TaskRecord(*place, uuids, *times, succeeded))
+            timeline.append(self._folder, timeline.TaskRecord(*ids, uuids, *times, succeeded))
         if outcome is None:
             if given.gpus:  # so that the retry names the card, if that was the cause
                 sampler.check_health(self._folder, given.gpus)
             self._exit_with_worker(entry, f"it died during task {header.task}")
-        if given.lease and given.exclusive:
-            self._await_exit(entry)  # the next holder of the lease must find the GPU free
+        if given.lease and given.exclusive:  # the next holder of the lease must find the GPU free
+            processes.wait_until(lambda: not entry.alive, self._settings.wait_seconds)
         return outcome.value
 
     def _next_status(self, worker: ToWorker, entry: WorkerEntry) -> Status | None:
@@ -156,24 +156,20 @@ class Front:
         except EOFError:
             return None
 
-    def _await_exit(self, entry: WorkerEntry) -> None:
-        deadline = time.monotonic() + self._settings.wait_seconds
-        while entry.alive and time.monotonic() < deadline:
-            time.sleep(0.005)
-
     def _exit_with_worker(self, entry: WorkerEntry, reason: str) -> NoReturn:
         """Spark takes this process for the worker, so it must see this one die too."""
         log.debug("Worker %s ends: %s.", entry.pid, reason)
         self._pool.move(entry, State.LEAVING)
         entry.kill()
-        take_crash_log_of(entry.pid)
+        take_crash_log_of(str(entry.pid))
         with contextlib.suppress(OSError):
             self._spark.shutdown(socket.SHUT_RDWR)
         os._exit(1)
 
-    def _spawn(self, given: TaskGpus, header: TaskHeader) -> WorkerEntry:
-        self._pool.living()
-        family = given.family(self._pool, self._daemon)
+    def _spawn(self, arrival: Arrival) -> WorkerEntry:
+        header, given, family = arrival
+        serving = header.task, header.stage
+        self._pool.living()  # which removes the dead
         to_worker, to_front = (Link[WorkerEntry, WorkerEntry](end) for end in socket.socketpair())
         # Forked twice, so that the worker is the daemon's child and outlives this front.
         if (middle := os.fork()) == 0:
@@ -183,9 +179,7 @@ class Front:
                     for resource in (to_worker, self._spark, self._broadcasts, given):
                         resource.close()
                     processes.rename(WORKER_NAME)
-                    start_time = str(processes.start_time(os.getpid()))
-                    serving = State.BUSY, str(header.task), str(header.stage)
-                    entry = WorkerEntry(family, str(os.getpid()), start_time, *serving)
+                    entry = WorkerEntry.of_this_process(family, State.BUSY, *serving)
                     worker = BoundWorker(self._evictor, entry, given)
                     with to_front:
                         to_front.send(entry)

@@ -24,7 +24,7 @@ class Holding(NamedTuple):
     @property
     def ends_with_worker(self) -> bool:
         """What a model started does. What a task's own code left running is not ours to end."""
-        return bool(self.worker and (int(self.worker.pid) == self.pid or processes.mark(self.pid)))
+        return bool(self.worker and (self.worker.pid == self.pid or processes.mark(self.pid)))
 
     def in_words(self, own_pid: int) -> str:
         if self.worker is None:
@@ -32,7 +32,7 @@ class Holding(NamedTuple):
             who = f"{name!r}, not of this executor's workers" if self.visible else "out of sight"
         elif not self.ends_with_worker:
             who = f"{processes.name(self.pid)!r}, which a task started and only you can end"
-        elif int(self.worker.pid) == own_pid:
+        elif self.worker.pid == own_pid:
             who = "this task"
         else:
             who = _STATES.get(self.worker.state) or f"the worker of task {self.worker.task}"
@@ -42,7 +42,7 @@ class Holding(NamedTuple):
 
 def holdings(memory: Memory, workers: Sequence[WorkerEntry]) -> list[Holding]:
     """The largest first."""
-    by_pid = {int(worker.pid): worker for worker in workers}
+    by_pid = {worker.pid: worker for worker in workers}
     found = []
     for pid, size in sorted(memory.holders or (), key=lambda holder: -(holder.memory or 0)):
         worker = next((by_pid[p] for p in processes.lineage(pid) if p in by_pid), None)

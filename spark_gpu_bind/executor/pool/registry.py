@@ -36,65 +36,69 @@ class Role(enum.StrEnum):
 class Family(NamedTuple):
     """Workers of one family can stand in for each other."""
 
-    gpu_set: str  # a bit for each position in the inventory, in hexadecimal
-    daemon: str  # workers of different daemons have different environments
+    gpu_set: int  # a bit for each position in the inventory
+    daemon: int  # workers of different daemons have different environments
     role: Role = Role.USER
     memory_limit: str = ""
 
 
 class WorkerEntry(NamedTuple):
     family: Family
-    pid: str
-    start_time: str  # tells it from a later process with the same pid
+    pid: int
+    start_time: int  # tells it from a later process with the same pid
     state: State
-    task: str = ""  # that it serves, or last served
-    stage: str = ""
+    task: int = -1  # that it serves, or last served
+    stage: int = -1
+
+    @classmethod
+    def of_this_process(cls, family: Family, state: State, *serving: int) -> "WorkerEntry":
+        return cls(family, os.getpid(), processes.start_time(os.getpid()) or 0, state, *serving)
 
     @property
     def name(self) -> str:
         """Of its socket, whose path holds 107 bytes."""
-        return "~".join([*self.family, *self[1:]])
+        return "~".join(map(str, [f"{self.family.gpu_set:x}", *self.family[1:], *self[1:]]))
 
     @classmethod
     def named(cls, name: str) -> "WorkerEntry":
         gpu_set, daemon, role, limit, pid, start_time, state, task, stage = name.split("~")
-        family = Family(gpu_set, daemon, Role(role), limit)
-        return cls(family, pid, start_time, State(state), task, stage)
+        family = Family(int(gpu_set, 16), int(daemon), Role(role), limit)
+        return cls(family, int(pid), int(start_time), State(state), int(task), int(stage))
 
     @property
     def alive(self) -> bool:
-        return str(processes.start_time(int(self.pid))) == self.start_time
+        return processes.start_time(self.pid) == self.start_time
 
     @property
     def has_task(self) -> bool:
         return self.state is State.BUSY
 
     def serves(self, task: int) -> bool:
-        return self.has_task and self.task == str(task)
+        return self.has_task and self.task == task
 
     def is_resident_for(self, family: Family) -> bool:
         return self.state is State.RESIDENT and self.family[:2] == family[:2]
 
-    def overlaps(self, gpu_set: str) -> bool:
-        return bool(int(self.family.gpu_set, 16) & int(gpu_set, 16))
+    def overlaps(self, gpu_set: int) -> bool:
+        return bool(self.family.gpu_set & gpu_set)
 
     def kill(self) -> None:
         if self.alive:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(int(self.pid), signal.SIGKILL)
+                os.kill(self.pid, signal.SIGKILL)
 
 
 class Pool:
     def __init__(self, folder: ExecutorFolder) -> None:
-        self._folder, self._path = folder, folder.path / "workers"
+        self.folder, self._path = folder, folder.path / "workers"
 
-    def gpu_set(self, gpus: Sequence[Gpu]) -> str:
-        return f"{sum(1 << self._folder.inventory.gpus.index(gpu) for gpu in gpus):x}"
+    def gpu_set(self, gpus: Sequence[Gpu]) -> int:
+        return sum(1 << self.folder.inventory.gpus.index(gpu) for gpu in gpus)
 
     def gpus(self, entry: WorkerEntry) -> list[Gpu]:
-        if not (bits := int(entry.family.gpu_set, 16)):
-            return []
-        return [gpu for bit, gpu in enumerate(self._folder.inventory.gpus) if bits >> bit & 1]
+        if not (bits := entry.family.gpu_set):
+            return []  # so that a host without GPUs is never asked for them
+        return [gpu for bit, gpu in enumerate(self.folder.inventory.gpus) if bits >> bit & 1]
 
     def entries(self) -> list[WorkerEntry]:
         return list(map(WorkerEntry.named, os.listdir(self._path)))
@@ -115,11 +119,14 @@ class Pool:
             return os.stat(self._file(entry)).st_ctime
         return None
 
-    def move(
-        self, entry: WorkerEntry, state: State, task: str = "", stage: str = ""
-    ) -> WorkerEntry | None:
+    def move(self, entry: WorkerEntry, state: State) -> WorkerEntry | None:
         """Change a worker's state. None if another process changed it first."""
-        moved = entry._replace(state=state, task=task or entry.task, stage=stage or entry.stage)
+        return self._rename(entry, entry._replace(state=state))
+
+    def claim(self, entry: WorkerEntry, task: int, stage: int) -> WorkerEntry | None:
+        return self._rename(entry, entry._replace(state=State.BUSY, task=task, stage=stage))
+
+    def _rename(self, entry: WorkerEntry, moved: WorkerEntry) -> WorkerEntry | None:
         try:
             os.rename(self._file(entry), self._file(moved))
         except FileNotFoundError:
@@ -167,7 +174,7 @@ class Pool:
             os.close(descriptor)
 
     def _use_file(self, family: Family) -> str:
-        return f"{self._folder.path}/resident-{family.gpu_set}-{family.daemon}.use"
+        return f"{self.folder.path}/resident-{family.gpu_set:x}-{family.daemon}.use"
 
     def _file(self, entry: WorkerEntry) -> Path:
         return self._path / entry.name

@@ -25,8 +25,7 @@ from spark_gpu_bind.executor.pool.registry import State, WorkerEntry
 from spark_gpu_bind.executor.protocol.handoff import Handoff, Status, ToFront, refusal
 from spark_gpu_bind.executor.protocol.streams import ExplainingWriter, Replay
 from spark_gpu_bind.executor.sampling import client as sampler
-from spark_gpu_bind.executor.task_gpus import TaskGpus
-from spark_gpu_bind.executor.task_start import show_addresses
+from spark_gpu_bind.executor.task_gpus import TaskGpus, show_addresses
 from spark_gpu_bind.settings import Settings
 from spark_gpu_bind.spark import daemon_internals, task_start, worker_internals
 from spark_gpu_bind.spark.daemon_internals import TaskServer
@@ -55,7 +54,7 @@ def end_idle_neighbours() -> None:
     """End the idle workers and idle residents on this worker's GPUs, if it has a front."""
     if _diagnosis:
         evictor, gpus = _diagnosis.evictor, _diagnosis.given.gpus
-        evictor.clear(gpus, sampler.memory(evictor.folder, gpus).values())
+        evictor.clear(gpus, sampler.memory(evictor.pool.folder, gpus).values())
 
 
 def bind(given: TaskGpus, settings: Settings) -> Assignment:
@@ -87,7 +86,7 @@ class _Task(NamedTuple):
 class BoundWorker:
     def __init__(self, evictor: Evictor, entry: WorkerEntry, given: TaskGpus) -> None:
         global _diagnosis
-        self._folder, self._pool, self._settings = evictor.folder, evictor.pool, evictor.settings
+        self._pool, self._settings = evictor.pool, evictor.settings
         self._entry, self._given = entry, given
         self._diagnosis = _diagnosis = Diagnosis(evictor, given)
         self._listener = evictor.pool.listen(entry)
@@ -143,15 +142,14 @@ class BoundWorker:
 
     def _run(self, task: _Task, stock_worker: TaskServer) -> None:
         self._current = task
-        self._entry = self._entry._replace(
-            state=State.BUSY, task=str(task.handoff.task), stage=str(task.handoff.stage)
-        )
+        number, stage = task.handoff.task, task.handoff.stage  # the front has claimed it for them
+        self._entry = self._entry._replace(state=State.BUSY, task=number, stage=stage)
         processes.arm_lifeline(task.lifeline, os.getpid())
         task.front.send(Status.STARTED)
         with task.spark as spark:
             spark.setblocking(True)  # whatever default timeout an earlier task has set
             if self._failure:
-                self._folder.count("refusals")
+                self._pool.folder.count("refusals")
                 self._finish(succeeded=False, healthy=False)
                 spark.sendall(refusal(self._failure))
             else:

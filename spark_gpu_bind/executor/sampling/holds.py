@@ -16,7 +16,7 @@ class Holds:
 
     def look(self, now: float) -> list[Hold]:
         running = {
-            (int(entry.task), gpu.uuid): Hold(int(entry.stage), gpu.uuid, since, now)
+            (entry.task, gpu.uuid): Hold(entry.stage, gpu.uuid, since, now)
             for entry in self._pool.entries()
             if entry.has_task and entry.alive and (since := self._pool.in_state_since(entry))
             for gpu in self._pool.gpus(entry)
