@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 class Cards:
     def __init__(self) -> None:
-        self._handles: dict[str, object] = {}
-        self._parents: dict[str, object] = {}  # a MIG instance is as healthy as its card
+        self._handles: dict[str, nvml.Handle] = {}
+        self._parents: dict[str, nvml.Handle] = {}  # a MIG instance is as healthy as its card
         self._lost_at_start: dict[int, str] = {}
         with contextlib.suppress(pynvml.NVMLError):
             nvml.start()
@@ -46,7 +46,7 @@ class Cards:
             return Failure(f"NVML says {str(error)!r}", lost=True)
         return Failure(cause, lost=False) if cause else None
 
-    def _read(self, query: Callable[[object], T], uuid: str) -> T | None:
+    def _read(self, query: Callable[[nvml.Handle], T], uuid: str) -> T | None:
         with contextlib.suppress(pynvml.NVMLError):
             return query(self._handles[uuid]) if uuid in self._handles else None
         return None
