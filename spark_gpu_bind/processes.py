@@ -1,6 +1,7 @@
 """Facts about Linux processes, and ways to tie one process's life to another's."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import resource
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import ClassVar
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_PR_SET_CHILD_SUBREAPER = 36
 PACKAGE_ROOT = str(Path(__file__).resolve().parent.parent)
 LEAST_MARK = 1 << 62
 # A mark is kept as a limit that restrains nothing. The first is RLIMIT_LOCKS, which gVisor lacks.
@@ -116,6 +119,19 @@ def pid_space() -> str:
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
         return socket.gethostname()
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file that goes with its last holder. `name` is only for /proc."""
+    # conda's Python lacks os.memfd_create. The flag is MFD_CLOEXEC.
+    if (descriptor := int(_LIBC.memfd_create(name.encode(), 1))) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
+
+
+def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent ends."""
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 class Lifeline:

@@ -13,6 +13,7 @@ import pytest
 
 from spark_gpu_bind import helpers, links
 from spark_gpu_bind.helpers import Helper, HelperError
+from spark_gpu_bind.inference.parcels import Parcel
 from spark_gpu_bind.links import Codec, Link
 
 SMALL = Codec(lambda message: json.dumps(message).encode(), json.loads, most_bytes=20)
@@ -83,6 +84,15 @@ def test_a_socket_may_lie_deeper_than_an_address_can_say(tmp_path):
         links.connect(folder / "socket").send("hello")
         assert links.accept(listener, 30).receive(30) == "hello"
     assert links.connect(folder / "socket") is None
+
+
+def test_a_parcel_passes_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda builds it
+    ours, theirs = map(Link, socket.socketpair())
+    parcel = Parcel.of({"rows": 3})
+    theirs.send(None, [parcel.descriptor])
+    assert not os.get_inheritable(parcel.descriptor)
+    assert Parcel(*ours.receive_with_descriptors(30)[1]).open() == {"rows": 3}
 
 
 def divide(number):

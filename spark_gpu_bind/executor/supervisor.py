@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import importlib
 import importlib.util
@@ -25,7 +24,6 @@ from spark_gpu_bind.spark.daemon_internals import TaskServer
 from spark_gpu_bind.spark.version import KNOWN_VERSIONS, spark_version
 
 log = logs.logger(__name__)
-_PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 10.0
 _STARTED_IN_DAEMON = (
     "CUDA would start in the Python daemon, and its workers could not use it. Remove the module "
@@ -70,7 +68,7 @@ class _Dispatcher:
 def _tie_descendants_to_this_process() -> None:
     """Spark's daemon signals its group when it exits, but not when it is killed."""
     os.setpgid(0, 0)
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    processes.adopt_orphans()
     processes.arm_lifeline(processes.Lifeline().read_end, -os.getpid())
     atexit.register(_await_group)
 

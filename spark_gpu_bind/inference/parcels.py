@@ -14,6 +14,8 @@ from typing import BinaryIO, Generic, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from spark_gpu_bind import processes
+
 T = TypeVar("T")
 _ALIGNMENT = 64
 _NAME = "spark-gpu-bind-parcel"
@@ -26,7 +28,7 @@ class Parcel(Generic[T]):
     """
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = os.memfd_create(_NAME) if descriptor is None else descriptor
+        self.descriptor = processes.memory_file(_NAME) if descriptor is None else descriptor
         self._closing = weakref.finalize(self, os.close, self.descriptor)
 
     def return_to(self, spare: list["Parcel[T]"]) -> None:

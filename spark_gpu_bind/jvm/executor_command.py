@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import parse_qsl
 
+from spark_gpu_bind import processes
+
 Manager = Literal["standalone", "yarn", "kubernetes"]
 _MAIN_CLASSES: dict[str, Manager] = {
     "org.apache.spark.executor.CoarseGrainedExecutorBackend": "standalone",
@@ -73,7 +75,8 @@ class ExecutorCommand:
             }
             for name, addresses in (self.allocated() | positions).items()
         ]
-        descriptor = os.memfd_create("resources", 0)  # the JVM inherits it; no folder is needed
+        descriptor = processes.memory_file("resources")  # so that no folder is needed
+        os.set_inheritable(descriptor, True)  # for the JVM
         os.write(descriptor, json.dumps(entries).encode())
         options = self.options | {_FILE_OPTION: f"/proc/self/fd/{descriptor}"}
         return [*self.java_arguments, *(word for pair in options.items() for word in pair)]

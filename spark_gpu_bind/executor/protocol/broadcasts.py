@@ -7,6 +7,7 @@ import os
 import pickletools
 from typing import IO
 
+from spark_gpu_bind import processes
 from spark_gpu_bind.errors import ProtocolError
 from spark_gpu_bind.executor.protocol.header import TaskHeader
 from spark_gpu_bind.spark.worker_internals import connect_to_jvm
@@ -47,7 +48,7 @@ class BroadcastTable:
         if int.from_bytes(stream.read(8), "big") != broadcast:
             raise ProtocolError(f"Spark did not send encrypted broadcast {broadcast}. Retry.")
         # In memory only, since it is encrypted on disk.
-        file = self._decrypted[broadcast] = os.fdopen(os.memfd_create("broadcast"), "wb")
+        file = self._decrypted[broadcast] = os.fdopen(processes.memory_file("broadcast"), "wb")
         # The stream has no lengths. Walking the opcodes finds the end without unpickling.
         for _ in pickletools.genops(_Copying(stream, file)):  # type: ignore[arg-type]
             pass
