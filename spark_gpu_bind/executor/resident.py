@@ -44,14 +44,14 @@ _starting = threading.Lock()  # a file lock does not exclude this process's own 
 log = logs.logger(__name__)
 
 
-class Duty:
-    """The resident's own view, which its server gets."""
+class ResidentContext:
+    """What the resident's server is given."""
 
     def __init__(self, pool: Pool, entry: WorkerEntry, listener: socket.socket) -> None:
         self.listener, self._pool, self._entry = listener, pool, entry
         self._turns = itertools.count()
 
-    def is_over(self) -> bool:
+    def is_retired(self) -> bool:
         return self._pool.in_state_since(self._entry) is None
 
     @contextlib.contextmanager
@@ -66,7 +66,7 @@ class Duty:
 
 @dataclass(frozen=True)
 class Resident:
-    """`server` names, as "module:function", what is given the Duty."""
+    """`server` names, as "module:function", what is called with the ResidentContext."""
 
     gpus: list[Gpu]
     addresses: list[str]
@@ -152,7 +152,7 @@ class Resident:
             faulthandler.enable(note, all_threads=False)
             yield entry
             try:
-                pkgutil.resolve_name(self.server)(Duty(pool, entry, listener))
+                pkgutil.resolve_name(self.server)(ResidentContext(pool, entry, listener))
             except Exception as error:
                 print(f"{type(error).__name__}: {error}", file=note, flush=True)
                 raise

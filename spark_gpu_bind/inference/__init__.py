@@ -10,7 +10,7 @@ exactly or is that row's error. What a model starts ends with it.
                                   |  Feed: a queue of batches, in order
                                   |      | Runner.run, on the main thread, which also ran `load`
                                   |      |     <--batches--> or, by two threads, the GPU's resident:
-                                  |      v                   a thread for each link, a line of
+                                  |      v                   a thread for each link, a queue of
     column <-------Arrow-----------  main thread             batches, the model on its main thread
 
 loop.py owns order, back-pressure, the search for a bad row and halving. contracts.py has what it

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import queue
 import sys
-from collections.abc import Sequence
 
 from pyspark import TaskContext
 
@@ -50,13 +49,13 @@ class _SharedRunner:
         stage = task.stageId() if (task := TaskContext.get()) else -1
         ticket = self._done.enter_context(resident.visit(stage))
         opening = Opening(scorer, JobFiles.of_this_worker(), ticket)
-        self._free: queue.SimpleQueue[_Line] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[_Connection] = queue.SimpleQueue()
         for _ in range(self.width):
-            self._free.put(line := _Line(resident, opening))
-            self._done.callback(line.close)
+            self._free.put(connection := _Connection(resident, opening))
+            self._done.callback(connection.close)
 
     def load(self) -> None:
-        replies = [self._ask([])[0] for _ in range(self.width)]  # on each line in turn
+        replies = [self._ask([])[0] for _ in range(self.width)]  # on each connection in turn
         self.most_rows = min(reply.most_rows for reply in replies)
 
     def gather(self, pieces: list[Packed | Arguments]) -> list[Packed]:
@@ -73,12 +72,12 @@ class _SharedRunner:
         reply, answers = self._ask(gathered)
         return reply.problem if isinstance(reply.problem, Fault) else answers[0].open()
 
-    def _ask(self, parcels: Sequence[Packed]) -> tuple[Reply, list[Parcel[Answer]]]:
-        line = self._free.get()
+    def _ask(self, parcels: list[Packed]) -> tuple[Reply, list[Parcel[Answer]]]:
+        connection = self._free.get()
         try:
-            reply, descriptors = line.ask(self.most_rows, [each.descriptor for each in parcels])
+            reply, descriptors = connection.ask(self.most_rows, parcels)
         finally:
-            self._free.put(line)
+            self._free.put(connection)
         if isinstance(reply.problem, Exception):
             raise reply.problem
         return reply, list(map(Parcel, descriptors))
@@ -87,19 +86,20 @@ class _SharedRunner:
         self._done.close()
 
 
-class _Line:
-    """One connection, which is made when it is first needed."""
+class _Connection:
+    """A link to the resident, made when it is first needed, and again if that has ended."""
 
     def __init__(self, resident: Resident, opening: Opening) -> None:
         self._resident, self._opening = resident, opening
         self._link: ToServer | None = None
         self._closed = False
 
-    def ask(self, most_rows: int, parcels: list[int]) -> tuple[Reply, list[int]]:
+    def ask(self, most_rows: int, parcels: list[Packed]) -> tuple[Reply, list[int]]:
+        files = [parcel.descriptor for parcel in parcels]
         for _ in range(_ATTEMPTS):
             if link := self._link or self._connect():
                 try:
-                    link.send(Request(None if self._link else self._opening, most_rows), parcels)
+                    link.send(Request(None if self._link else self._opening, most_rows), files)
                     self._link = link
                     return link.receive_with_descriptors()
                 except EOFError:

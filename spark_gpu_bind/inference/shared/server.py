@@ -13,7 +13,7 @@ from typing import TypeVar
 from spark_gpu_bind import links, settings
 from spark_gpu_bind.binding.assignment import CPU, assignment
 from spark_gpu_bind.errors import CudaError
-from spark_gpu_bind.executor.resident import Duty
+from spark_gpu_bind.executor.resident import ResidentContext
 from spark_gpu_bind.inference import failures
 from spark_gpu_bind.inference.arguments import Packed, unpacked
 from spark_gpu_bind.inference.contracts import Answer
@@ -27,14 +27,14 @@ _POLL_SECONDS = 0.1
 T = TypeVar("T")
 
 
-def serve(duty: Duty) -> None:
+def serve(context: ResidentContext) -> None:
     """Returns when the process is retired or idle. Raises CudaError if its GPU fails."""
-    _Server(duty).serve()
+    _Server(context).serve()
 
 
 class _Server:
-    def __init__(self, duty: Duty) -> None:
-        self._duty, self._device = duty, (assignment().devices or (CPU,))[0]
+    def __init__(self, context: ResidentContext) -> None:
+        self._context, self._device = context, (assignment().devices or (CPU,))[0]
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._waiting = WaitingBatches(self._on_behalf)
 
@@ -46,8 +46,8 @@ class _Server:
     def _listen(self) -> None:
         idle_seconds, last_used = settings.load().idle_seconds, time.monotonic()
         clients: list[threading.Thread] = []
-        while time.monotonic() - last_used < idle_seconds and not self._duty.is_over():
-            link: ToClient | None = links.accept(self._duty.listener, _POLL_SECONDS)
+        while time.monotonic() - last_used < idle_seconds and not self._context.is_retired():
+            link: ToClient | None = links.accept(self._context.listener, _POLL_SECONDS)
             if link:
                 clients.append(threading.Thread(target=self._attend, args=[link], daemon=True))
                 clients[-1].start()
@@ -58,7 +58,7 @@ class _Server:
     def _on_behalf(self, tickets: list[int], work: Callable[[], T]) -> T | Exception:
         """If the GPU has failed, the process ends, and every task learns the cause from that."""
         try:
-            with self._duty.working_for(tickets):
+            with self._context.working_for(tickets):
                 return work()
         except (Exception, SystemExit) as error:
             try:

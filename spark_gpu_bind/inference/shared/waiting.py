@@ -49,13 +49,13 @@ class _Waiting:
 class WaitingBatches:
     def __init__(self, on_behalf: OnBehalf) -> None:
         self._on_behalf = on_behalf
-        self._line: list[_Waiting] = []
+        self._queue: list[_Waiting] = []
         self._lock = threading.Lock()
 
     def add(self, model: Model, task: Opening, batch: Arguments, merge: bool) -> Future[Outcome]:
         waiting = _Waiting(model, task, batch, merge, Future())
         with self._lock:
-            self._line.append(waiting)
+            self._queue.append(waiting)
         return waiting.answer
 
     def score_next(self) -> None:
@@ -86,9 +86,9 @@ class WaitingBatches:
         return [outcome.part(at, each.batch.rows) for at, each in zip(starts, taken, strict=False)]
 
     def _upload_next(self) -> None:
-        """Only one batch, so that the line takes no more of the GPU's memory as it grows."""
+        """Only one batch, so that the queue takes no more of the GPU's memory as it grows."""
         with self._lock:
-            following = self._line[0] if self._line else None
+            following = self._queue[0] if self._queue else None
         # A small one may yet be joined with others, and would then be copied twice.
         if following and following.uploading is None and not following.is_small:
             following.may_merge = False
@@ -97,11 +97,11 @@ class WaitingBatches:
 
     def _take(self) -> list[_Waiting]:
         with self._lock:
-            if not self._line:
+            if not self._queue:
                 return []
-            first, *others = self._line
+            first, *others = self._queue
             rows, size = first.room
-            taken, self._line = [first], []
+            taken, self._queue = [first], []
             for other in others:
                 alike = other.kind == first.kind
                 fits = other.batch.rows <= rows and other.batch.array_bytes <= size
@@ -109,5 +109,5 @@ class WaitingBatches:
                     taken.append(other)
                     rows, size = rows - other.batch.rows, size - other.batch.array_bytes
                 else:
-                    self._line.append(other)
+                    self._queue.append(other)
             return taken
