@@ -21,7 +21,6 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Generic, NamedTuple, Self, TypeVar
 
 Sent = TypeVar("Sent")
@@ -156,7 +155,7 @@ class Link(Generic[Sent, Received]):
         return bool(poller.poll(None if seconds is None else seconds * 1000))
 
 
-def listen(path: Path) -> socket.socket:
+def listen(path: str) -> socket.socket:
     """`path` must lie in a folder that only this user can enter."""
     listener = socket.socket(socket.AF_UNIX)
     with _shortened(path) as address:
@@ -175,24 +174,28 @@ def accept(listener: socket.socket, seconds: float) -> Link[Sent, Received] | No
 
 
 def connect(
-    path: Path, is_alive: Callable[[], bool] = lambda: True, wait: bool = True
+    path: str, is_alive: Callable[[], bool] = lambda: True, wait: bool = True
 ) -> Link[Sent, Received] | None:
     """None if nobody listens. Unless it may `wait`, a full queue raises BlockingIOError."""
-    with socket.socket(socket.AF_UNIX) as end:
+    end = socket.socket(socket.AF_UNIX)
+    try:
         end.setblocking(wait)
-        try:
-            with _shortened(path) as address:
-                end.connect(address)
-        except (FileNotFoundError, ConnectionError):
+        with _shortened(path) as address:
+            end.connect(address)
+    except OSError as error:
+        end.close()
+        if isinstance(error, FileNotFoundError | ConnectionError):
             return None
-        return Link(end.dup(), is_alive)
+        raise
+    return Link(end, is_alive)
 
 
 @contextlib.contextmanager
-def _shortened(path: Path) -> Iterator[str]:
+def _shortened(path: str) -> Iterator[str]:
     """A socket's address holds only 107 bytes, which Spark's local folders often exceed."""
-    folder = os.open(path.parent, os.O_DIRECTORY)
+    folder, _, name = path.rpartition("/")
+    descriptor = os.open(folder, os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
+        yield f"/proc/self/fd/{descriptor}/{name}"
     finally:
-        os.close(folder)
+        os.close(descriptor)

@@ -78,12 +78,12 @@ def test_a_network_socket_cannot_carry_pickles():
 
 def test_a_socket_may_lie_deeper_than_an_address_can_say(tmp_path):
     (folder := tmp_path / ("x" * 150)).mkdir()
-    assert links.connect(folder / "socket") is None
-    with links.listen(folder / "socket") as listener:
+    assert links.connect(f"{folder}/socket") is None
+    with links.listen(f"{folder}/socket") as listener:
         assert links.accept(listener, 0) is None
-        links.connect(folder / "socket").send("hello")
+        links.connect(f"{folder}/socket").send("hello")
         assert links.accept(listener, 30).receive(30) == "hello"
-    assert links.connect(folder / "socket") is None
+    assert links.connect(f"{folder}/socket") is None
 
 
 def test_a_parcel_passes_on_a_python_without_memfd_create(monkeypatch):

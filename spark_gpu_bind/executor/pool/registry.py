@@ -10,7 +10,6 @@ import os
 import signal
 import socket
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from spark_gpu_bind import links, processes
@@ -90,7 +89,7 @@ class WorkerEntry(NamedTuple):
 
 class Pool:
     def __init__(self, folder: ExecutorFolder) -> None:
-        self.folder, self._path = folder, folder.path / "workers"
+        self.folder, self._path = folder, f"{folder.path}/workers"
 
     def gpu_set(self, gpus: Sequence[Gpu]) -> int:
         return sum(1 << self.folder.inventory.gpus.index(gpu) for gpu in gpus)
@@ -176,5 +175,5 @@ class Pool:
     def _use_file(self, family: Family) -> str:
         return f"{self.folder.path}/resident-{family.gpu_set:x}-{family.daemon}.use"
 
-    def _file(self, entry: WorkerEntry) -> Path:
-        return self._path / entry.name
+    def _file(self, entry: WorkerEntry) -> str:
+        return f"{self._path}/{entry.name}"

@@ -28,7 +28,7 @@ def keep_running(folder: ExecutorFolder) -> None:
         except BlockingIOError:  # alive, and stuck
             return
         (folder.path / _SOCKET).unlink(missing_ok=True)
-        with links.listen(folder.path / _SOCKET) as listener:
+        with links.listen(f"{folder.path}/{_SOCKET}") as listener:
             work = functools.partial(_sample, listener.fileno(), processes.enclosing_jvm())
             with Helper(work, hiding_variables(), tie="nothing", descriptors=[listener.fileno()]):
                 log.debug("The sampler starts.")
@@ -61,7 +61,7 @@ def _ask(folder: ExecutorFolder, question: Question) -> Findings:
 
 
 def _connect(folder: ExecutorFolder) -> Link[Question, Findings] | None:
-    return links.connect(folder.path / _SOCKET, wait=False)
+    return links.connect(f"{folder.path}/{_SOCKET}", wait=False)
 
 
 def _sample(listener: int, jvm: int) -> Iterator[None]:
