@@ -79,7 +79,10 @@ class Resident:
         with _starting, folder.locked(f"resident-{family.gpu_set:x}"):
             serving = (entry for entry in pool.living() if entry.is_resident_for(family))
             entry = next(serving, None) or self._start(family)
-        return entry, pool.connect(entry)
+        link: Link[Sent, Received] | None = pool.connect(entry)
+        if link is None:
+            pool.remove(entry)  # a killed process closes its socket before it is seen to be dead
+        return entry, link
 
     @contextlib.contextmanager
     def visit(self, stage: int) -> Iterator[int]:
