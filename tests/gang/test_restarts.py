@@ -105,6 +105,9 @@ def test_a_gang_restarts_and_a_new_run_resumes(spark, tmp_path):
 def test_a_mended_run_goes_on_and_a_finished_one_keeps_its_folder(spark, tmp_path, recwarn):
     def trainer(rate, bug=None):
         def train(ctx):
+            if bug is None:
+                with pytest.raises(SettingError, match="has not loaded"):
+                    ctx.save_checkpoint(rate)
             weight = ctx.load_checkpoint() or rate
             ctx.save_checkpoint(weight)
             assert ctx.rank != bug
@@ -195,7 +198,7 @@ def test_a_rank_that_saves_alone_is_named(spark, tmp_path):
         (False, r"(?s)^Rank 1 .* stalled.*Rank 0 waits for it in save_checkpoint"),
     ],
 )
-def test_a_stall_names_the_rank_that_waits_to_save(in_collective, message):
+def test_a_stall_names_the_rank_that_waits_to_save(in_collective, message, capsys):
     monitor = Monitor(100, False, print)
     for rank in range(2):
         monitor.receive(rank, messages.Hello(rank, "host", 1))
@@ -203,6 +206,7 @@ def test_a_stall_names_the_rank_that_waits_to_save(in_collective, message):
     monitor.receive(0, messages.Heartbeat(50, "", True, []))
     monitor.receive(1, messages.Heartbeat(90, "", in_collective, []))
     assert monitor.earliest_failure(settled_only=False) is None
+    assert ("waits in save_checkpoint" in capsys.readouterr().out) == in_collective
     monitor.receive(1, messages.Heartbeat(101, "", in_collective, []))
     assert re.search(message, str(monitor.earliest_failure(settled_only=False)))
 
@@ -230,9 +234,7 @@ def test_what_cannot_be_resumed_is_refused_and_an_exception_is_not_retried(spark
     with pytest.raises(ModelFileError, match="made from other rows"):
         sgb.run(raises, table.withColumn("id", F.expr("if(id = 4, 5, id)")), **options)
     with pytest.raises(ModelFileError, match="Pass workers=1"):
-        sgb.run(raises, table, 2, **options)
-    with pytest.raises(SettingError, match="has not loaded"):
-        sgb.run(lambda ctx: ctx.save_checkpoint("other"), table, **options)
+        sgb.run(raises, None, 2, **options)
     with pytest.raises(ModelFileError, match="a file, not a folder"):
         sgb.run(raises, checkpoint_dir=tmp_path / "calls")
     assert (tmp_path / "calls").read_text() == "None\n"

@@ -19,6 +19,8 @@ from spark_gpu_bind.gang.messages import Heartbeat, Message
 log = logs.logger(__name__)
 # How long after the first failure an earlier cause may still arrive.
 SETTLE_SECONDS = 0.7
+# Ranks may wait this long in different calls before the user is told. One may only be slow.
+_NOTICE_SECONDS = 30.0
 
 
 class _State(enum.Enum):
@@ -67,6 +69,7 @@ class Monitor:
         self._ranks: dict[int, _Rank] = {}
         self._failures: list[tuple[bool, GpuBindError]] = []  # (only a symptom, error)
         self._first_failure = 0.0
+        self._noticed = False
         self._steps: dict[int, int] = {}
         self._bar: tqdm | None = None
 
@@ -174,8 +177,14 @@ class Monitor:
         holding_up = [rank for rank in stalled if not rank.heartbeat.waits_for_peers]
         ahead = max(running, key=lambda rank: rank.gathers, default=None)
         behind = [rank for rank in running if ahead and rank.gathers < ahead.gathers]
-        if ahead and behind and not frozen + holding_up and all(r in stalled for r in behind):
-            self._fail(ahead.left_alone(behind[0], "a collective"))
+        in_collectives = all(rank.heartbeat.waits_for_peers for rank in behind)
+        if ahead and behind and in_collectives and not frozen:
+            waited = now - max(rank.last_activity for rank in behind)
+            if waited > self._timeout:
+                self._fail(ahead.left_alone(behind[0], "a collective"))
+            elif waited > _NOTICE_SECONDS and not self._noticed:
+                self._noticed = True
+                tqdm.write(str(ahead.left_alone(behind[0], "a collective")))
         elif culprits := frozen or holding_up or (stalled if stalled == running else []):
             rank = min(culprits, key=lambda rank: rank.last_activity)
             what = (

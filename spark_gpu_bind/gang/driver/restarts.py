@@ -34,7 +34,7 @@ def with_restarts(
     what_next = (
         "Resuming from the last checkpoint, if one was saved."
         if has_checkpoints
-        else "Starting again from the beginning, since there is no checkpoint_dir."
+        else "Starting the function again from the beginning, since there is no checkpoint_dir."
     )
     for restarts in itertools.count():
         try:
