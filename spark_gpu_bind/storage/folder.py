@@ -22,7 +22,6 @@ from spark_gpu_bind.storage.locations import PathLike, locate
 from spark_gpu_bind.storage.systems import explaining
 from spark_gpu_bind.storage.whole import Files, WholeFolder
 
-__all__ = ["Files", "Folder"]
 log = logs.logger(__name__)
 T = TypeVar("T")
 _COPY = ".spark-gpu-bind-old"

@@ -10,7 +10,7 @@ from pyspark.ml.util import MLReadable, MLWritable
 from pyspark.sql import DataFrame
 
 from spark_gpu_bind.errors import ModelFileError, SettingError
-from spark_gpu_bind.storage.folder import Files
+from spark_gpu_bind.storage.whole import Files
 from spark_gpu_bind.xgboost.keywords import EstimatorKeywords
 from spark_gpu_bind.xgboost.model import XGBModel
 from spark_gpu_bind.xgboost.params import Parameters

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.errors import SettingError
-from spark_gpu_bind.storage.folder import Files
+from spark_gpu_bind.storage.whole import Files
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.local_table import Table
 from spark_gpu_bind.xgboost.params import MODEL_PARAMETERS, TRAINING_PARAMETERS, Parameters

@@ -10,8 +10,9 @@ from pyspark.ml.util import MLReadable, MLReader, MLWriter
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind.errors import ModelFileError
-from spark_gpu_bind.storage.folder import Files, Folder
+from spark_gpu_bind.storage.folder import Folder
 from spark_gpu_bind.storage.locations import PathLike
+from spark_gpu_bind.storage.whole import Files
 from spark_gpu_bind.xgboost.saved.description import Description
 from spark_gpu_bind.xgboost.saved.metadata import CLASS_PREFIX, Metadata
 
