@@ -22,7 +22,7 @@ Vocabularies = Mapping[int, Sequence[object] | None]  # by column of the matrix
 class NamedBooster(Booster):
     """Takes a matrix without names by position, and categories only with the model's codes."""
 
-    vocabularies: Vocabularies | None  # None if XGBoost has them, and recodes by itself
+    vocabularies: Vocabularies
 
     def inplace_predict(self, data: Any, *arguments: Any, **options: Any) -> NDArray[np.float32]:
         frame = data[:1].to_pandas() if hasattr(data, "to_pandas") else data  # Arrow, cuDF, Polars
@@ -34,12 +34,8 @@ class NamedBooster(Booster):
         return scores
 
     def predict(self, data: DMatrix, *arguments: Any, **options: Any) -> NDArray[np.float32]:
-        if isinstance(data, DMatrix) and _RECODES:
-            self._require_codes(library.stored_categories(data))
-        elif isinstance(data, DMatrix):  # it no longer knows what its codes stood for
-            self._require_codes(
-                {n: None for n, t in enumerate(data.feature_types or ()) if t == "c"}
-            )
+        if isinstance(data, DMatrix):  # an old one does not know what its codes stood for
+            self._require_codes(_stored(data) if _RECODES else _unknown(data))
         return super().predict(data, *arguments, **options)
 
     def __getitem__(self, rounds: Any) -> Booster:
@@ -53,7 +49,7 @@ class NamedBooster(Booster):
             super()._validate_features(feature_names)
 
     def _require_codes(self, given: Vocabularies) -> None:
-        if self.vocabularies is None:
+        if given and _RECODES and not self.get_categories().empty():  # XGBoost does it then
             return
         for slot, values in given.items():
             if values is None or list(values) != self.vocabularies.get(slot):
@@ -72,13 +68,13 @@ def named_booster(saved: bytes, model: Description) -> Booster:
     vocabularies = {names.index(f.name): list(f.categories or ()) for f in coded}
     # A booster that has vocabularies refuses a column of codes, which is what an indexer gives.
     storable = coded and all(f.categories and f.kind != INDEXED for f in coded)
-    if _RECODES and storable and not library.stored_categories(booster):
+    if _RECODES and storable and not _stored(booster):
         donor = _trained_on(vocabularies, booster.num_features())
-        if library.stored_categories(donor) == vocabularies:
+        if _stored(donor) == vocabularies:
             booster = library.with_categories_of(donor, booster)
     if not booster.feature_names and len(names) == booster.num_features():
         booster.feature_names = allowed_names(names)
-    return _guarded(booster, None if library.stored_categories(booster) else vocabularies)
+    return _guarded(booster, vocabularies)
 
 
 def allowed_names(names: Sequence[str]) -> list[str]:
@@ -90,6 +86,17 @@ def allowed_names(names: Sequence[str]) -> list[str]:
     return list(allowed)
 
 
+def _stored(source: Booster | DMatrix) -> Vocabularies:
+    try:
+        return library.stored_categories(source)
+    except UnicodeDecodeError:  # XGBoost 3.1 cuts text that is not ASCII
+        return _unknown(source)
+
+
+def _unknown(source: Booster | DMatrix) -> Vocabularies:
+    return {slot: None for slot, kind in enumerate(source.feature_types or ()) if kind == "c"}
+
+
 def _trained_on(vocabularies: Vocabularies, width: int) -> Booster:
     """Only training stores vocabularies, and their stored form differs between versions."""
     row = pd.DataFrame(np.zeros((1, width)))
@@ -98,7 +105,7 @@ def _trained_on(vocabularies: Vocabularies, width: int) -> Booster:
     return xgboost.train({"nthread": 1}, DMatrix(row, [0], enable_categorical=True, nthread=1), 1)
 
 
-def _guarded(booster: Booster, vocabularies: Vocabularies | None) -> Booster:
+def _guarded(booster: Booster, vocabularies: Vocabularies) -> Booster:
     booster.__class__ = NamedBooster
     vars(booster)["vocabularies"] = vocabularies
     return booster

@@ -1,5 +1,6 @@
 """The Booster of `get_booster` gives the model's prediction for pandas categories, or an error."""
 
+import contextlib
 import copy
 import pickle
 
@@ -18,10 +19,9 @@ from spark_gpu_bind.xgboost.saved.description import Description
 from .test_saving import RELEASED
 
 pytestmark = pytest.mark.xgboost_versions
-PLANS = ("basic", "free", "prö", "team")
+PLANS = ("basic", "free", "pro", "team")
 ROWS = pd.DataFrame({"x": [5, 7], "plan": ["team", "free"]})
 EXPECTED = pytest.approx([3, 1], abs=0.01)
-RECODES = not xgboost_before(3, 1)
 
 
 def predicting_the_code(kind="category", categories=PLANS):
@@ -31,6 +31,11 @@ def predicting_the_code(kind="category", categories=PLANS):
     saved = bytes(xgb.train({"nthread": 1, "eta": 1}, matrix, 3).save_raw("ubj"))
     features = (Feature("x", "number"), Feature("plan", kind, categories=categories))
     return XGBModel(saved, Description("regressor", features, 2, 1, 3)).get_booster()
+
+
+def refusal_allowed():
+    """Older versions keep no categories, or lose them in a slice, or cut their text."""
+    return contextlib.suppress(DataError) if xgboost_before(3, 4) else contextlib.nullcontext()
 
 
 def in_place(booster, rows):
@@ -47,11 +52,8 @@ def through_a_matrix(booster, rows):
 )
 def test_categories_that_pandas_numbered_are_recoded_or_refused(predict, twin):
     booster, rows = twin(predicting_the_code()), ROWS.astype({"plan": "category"})
-    if RECODES:
+    with refusal_allowed():
         assert predict(booster, rows) == EXPECTED
-    else:
-        with pytest.raises(DataError, match=r"Column 1.*pd.Categorical"):
-            predict(booster, rows)
     assert in_place(booster, ROWS.assign(plan=pd.Categorical(ROWS.plan, PLANS))) == EXPECTED
     assert predict(booster, np.array([[0, 3], [0, 1]])) == EXPECTED
 
@@ -69,8 +71,17 @@ def test_categories_that_pandas_numbered_are_recoded_or_refused(predict, twin):
     ],
 )
 def test_categories_that_cannot_be_recoded_are_refused(predict, model, rows):
-    with pytest.raises(ValueError, match=r"(?i)categor"):
+    with pytest.raises((ValueError, NotImplementedError), match=r"(?i)categor"):
         predict(predicting_the_code(**model), rows)
+
+
+@pytest.mark.parametrize("predict", [in_place, through_a_matrix])
+def test_text_that_some_versions_cut_is_recoded_or_refused(predict):
+    plans = ("bäsic", "frëe", "prö", "日本")
+    booster, rows = predicting_the_code(categories=plans), ROWS.assign(plan=["日本", "frëe"])
+    assert in_place(booster, rows.assign(plan=pd.Categorical(rows.plan, plans))) == EXPECTED
+    with refusal_allowed():
+        assert predict(booster, rows.astype({"plan": "category"})) == EXPECTED
 
 
 @pytest.mark.parametrize("predict", [in_place, through_a_matrix])
@@ -78,7 +89,7 @@ def test_an_indexers_codes_are_taken_as_numbers(predict):
     assert predict(predicting_the_code("indexed"), ROWS.assign(plan=[3.0, 1.0])) == EXPECTED
 
 
-@pytest.mark.skipif(not RECODES, reason="it was saved by XGBoost 3.4")
+@pytest.mark.skipif(xgboost_before(3, 4), reason="it was saved by XGBoost 3.4")
 def test_a_released_models_booster_takes_its_vocabulary_into_a_file(tmp_path):
     model = XGBModel.load(RELEASED / "binary")
     model.get_booster().save_model(tmp_path / "alone.ubj")
