@@ -1,6 +1,7 @@
 """Opens a booster in a helper process, since XGBoost may create a context when it does."""
 
 import json
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Examined(NamedTuple):
 
 def examine(saved: bytes, best_round_only: bool) -> Iterator[Examined]:
     """The helper's work. With `best_round_only`, the trees after the best round are cut."""
+    sys.modules["sklearn"] = None  # type: ignore[assignment]  # XGBoost would load it, for 1 s
     xgb = library.xgboost()
     booster = library.load_booster(saved)
     learner = json.loads(booster.save_config())["learner"]
