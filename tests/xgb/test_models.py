@@ -24,6 +24,8 @@ from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.storage.folder import Folder
 from spark_gpu_bind.xgboost import XGBClassifier, XGBModel
 
+from .test_booster import refusal_allowed
+
 FORMAT_1 = Path(__file__).parent / "saved_format_1"
 
 
@@ -76,14 +78,14 @@ def test_pipelines_fit_save_and_load(engine, table, tmp_path):
 def test_a_saved_model_is_plain_xgboost_and_json(model, table, tmp_path):
     model.save((tmp_path / "m").as_uri())
     loaded = XGBModel.load(tmp_path / "m")
-    assert chances(loaded, table) == chances(model, table)
+    assert loaded.saved_booster == model.saved_booster
     assert (loaded.classes, loaded.evals_result) == (["no", "yes"], model.evals_result)
     assert b"cuda" not in (tmp_path / "m/model.ubj").read_bytes()
 
     plans = json.loads((tmp_path / "m/model.json").read_text())["features"][1]["categories"]
     matrix = np.column_stack([churn().age, churn().plan.map(plans.index)])
     alone = xgb.Booster(model_file=tmp_path / "m/model.ubj").inplace_predict(matrix)
-    np.testing.assert_allclose(chances(model, table), alone, atol=1e-6)
+    np.testing.assert_allclose(chances(loaded, table), alone, atol=1e-6)
 
 
 @pytest.mark.versions
@@ -170,6 +172,10 @@ def test_the_booster_has_names_and_the_model_gives_the_codes(engine):
     rows = pd.DataFrame(dict(zip(booster.feature_names, [churn().age, plans, 1, 2], strict=True)))
     expected = chances(model, table)
     np.testing.assert_allclose(booster.inplace_predict(rows), expected, atol=1e-6)
+    some = rows[plans != "a"].assign(plan=lambda f: f.plan.astype(str).astype("category"))
+    with refusal_allowed():
+        got = booster.inplace_predict(some)
+        np.testing.assert_allclose(got, np.take(expected, some.index), atol=1e-6)
     unnamed = xgb.DMatrix(rows.assign(plan=plans.codes).values)
     np.testing.assert_allclose(booster.predict(unnamed), expected, atol=1e-6)
     with pytest.raises(ValueError, match="feature_names mismatch"):
@@ -214,11 +220,11 @@ def test_a_scikit_learn_model_with_categories_is_adopted(engine, table):
     ("kind", "objective"),
     [(xgb.XGBRegressor, "binary:logistic"), (xgb.XGBClassifier, "reg:logistic")],
 )
-def test_a_scikit_learn_models_class_says_what_it_predicts(engine, table, kind, objective):
+def test_a_scikit_learn_models_class_says_what_it_predicts(kind, objective):
     rows = churn()[["age"]]
     trained = kind(objective=objective, n_estimators=3, n_jobs=1).fit(rows, rows.age > 45)
-    scored = XGBModel.from_booster(trained, device=engine.device).transform(table).collect()
-    np.testing.assert_allclose([row.prediction for row in scored], trained.predict(rows), atol=1e-6)
+    scored = XGBModel.from_booster(trained).predict(rows)
+    np.testing.assert_allclose(scored.prediction, trained.predict(rows), atol=1e-6)
 
 
 def test_an_xgboost_spark_model_is_adopted(engine, table):

@@ -39,7 +39,7 @@ def every_type(engine):
     rows = [(*row, float(label)) for row, label in zip(rows, labels, strict=True)]
     table = engine.spark.createDataFrame(rows, [*NAMES, "label"]).coalesce(1)
     table = table.withColumn("local", F.col("local").cast("timestamp_ntz")).localCheckpoint()
-    model = engine.make(XGBRegressor, n_estimators=30, colsample_bynode=0.3).fit(table)
+    model = engine.make(XGBRegressor, workers=1, n_estimators=30, colsample_bynode=0.3).fit(table)
     return table, model, model.get_booster().inplace_predict(matrix)
 
 
@@ -102,13 +102,14 @@ def test_predictions_come_back_in_the_labels_own_values(engine, labels):
     assert all(row.predictionIndex == row.labelIndex == row.x for row in scored)
 
 
-@pytest.mark.parametrize("name", ["${spark.app.name}", "a`) --", "null", "current_date", "1e5"])
-def test_a_column_name_is_never_read_as_sql(engine, name):
-    rows = np.array([[0.0, 1.0], [1.0, 0.0]] * 10)
-    booster = xgb.train({"nthread": 1}, xgb.DMatrix(rows, rows[:, 0]), 2)
-    model = XGBModel.from_booster(booster, [name, "b"], device=engine.device)
-    table = engine.spark.createDataFrame(rows.tolist()).toDF(name, "b")
-    np.testing.assert_allclose(scores(model, table), booster.inplace_predict(rows), atol=1e-6)
+def test_a_column_name_is_never_read_as_sql(engine):
+    rows = np.array([[0.0], [1.0]] * 10)
+    booster = xgb.train({"nthread": 1}, xgb.DMatrix(rows, rows), 2)
+    model = XGBModel.from_booster(booster, "x", device=engine.device)
+    table = engine.spark.createDataFrame(rows.tolist()).coalesce(1)
+    for name in ["${spark.app.name}", "a`) --", "null", "current_date", "1e5"]:
+        got = scores(model.setFeaturesCol(name), table.toDF(name))
+        np.testing.assert_allclose(got, booster.inplace_predict(rows), atol=1e-6)
 
 
 def test_a_vector_assembled_in_another_order_is_refused(engine, tmp_path):

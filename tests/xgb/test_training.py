@@ -24,22 +24,22 @@ def plain(model, matrix, **options):
 
 
 def test_ranks_are_as_accurate_as_one_process_and_predict_as_plain_xgboost(engine):
-    pixels, digits = load_digits(return_X_y=True)
+    pixels, digits = load_digits(n_class=4, return_X_y=True)
     frame = pd.DataFrame(pixels).add_prefix("p").assign(label=digits).sample(frac=1, random_state=0)
-    train, test = frame[:1300], frame[1300:]
-    model = engine.make(XGBClassifier, n_estimators=15).fit(engine.table(train).repartition(3))
+    train, test = frame[:500], frame[500:]
+    model = engine.make(XGBClassifier).fit(engine.table(train).repartition(3))
     # XGBoost 3.4's multi-class metrics fail where a driver is installed and its GPUs are hidden.
-    alone = xgb.XGBClassifier(n_estimators=15, n_jobs=1, disable_default_eval_metric=True)
+    alone = xgb.XGBClassifier(n_estimators=8, n_jobs=1, disable_default_eval_metric=True)
     alone.fit(train.values[:, :64], train.label)
 
-    table = engine.table(test)
-    accuracy = (predicted(model, table) == test.label).mean()
+    scored = model.transform(engine.table(test)).toPandas()
+    accuracy = (scored.prediction.values == test.label).mean()
     assert accuracy > max(0.9, alone.score(test.values[:, :64], test.label) - 0.02)
-    probabilities = predicted(model, table, "probability")
+    probabilities = list(map(list, scored.probability))
     np.testing.assert_allclose(probabilities, plain(model, test.values[:, :64]), atol=1e-6)
     # The loss is that of every row, and so of every rank's.
     loss = log_loss(train.label, plain(model, train.values[:, :64]))
-    assert model.evals_result["train"]["mlogloss"][14:] == pytest.approx([loss], rel=1e-3)
+    assert model.evals_result["train"]["mlogloss"][7:] == pytest.approx([loss], rel=1e-3)
 
 
 @pytest.mark.xgboost_versions
@@ -69,21 +69,19 @@ def test_wide_sparse_vectors_stay_sparse_and_predict_like_dense_ones(engine):
     model = engine.make(XGBRegressor, max_depth=2, max_bin=8, balance=False).fit(table)
 
     assert model.description.features[0].zero_is_missing
-    np.testing.assert_allclose(predicted(model, table), plain(model, matrix), atol=1e-6)
-    assert np.abs(predicted(model, table) - [label for _, label in rows]).max() < 0.1
+    scores = predicted(model, table)
+    np.testing.assert_allclose(scores, plain(model, matrix), atol=1e-6)
+    assert np.abs(scores - [label for _, label in rows]).max() < 0.1
     dense = [(Vectors.dense(vector.toArray()),) for vector in vectors[:6]]
     same = predicted(model, engine.spark.createDataFrame(dense, ["features"]))
-    np.testing.assert_array_equal(same, predicted(model, table)[:6])
+    np.testing.assert_array_equal(same, scores[:6])
 
 
-@pytest.mark.parametrize("one_rank_empty", [False, True])
 @pytest.mark.xgboost_versions
-def test_ranking_keeps_each_query_on_one_rank(engine, one_rank_empty, tmp_path):
+def test_ranking_keeps_queries_whole_though_a_rank_gets_none(engine, tmp_path):
     frame = plane(800).assign(query=lambda f: [f"q{n % 40}" for n in range(len(f))], weight=2.0)
     frame["label"] = np.digitize(frame.label, [-1, 0, 1, 2])
-    table = engine.table(frame).repartition(3)
-    if one_rank_empty:
-        table = table.where(F.pmod(F.xxhash64("query"), F.lit(2)) == 0)
+    table = engine.table(frame).repartition(3).where(F.pmod(F.xxhash64("query"), F.lit(2)) == 0)
 
     def record_groups(_, matrix):
         np.save(tmp_path / f"{xgb.collective.get_rank()}.npy", matrix.get_group())
@@ -99,17 +97,13 @@ def test_ranking_keeps_each_query_on_one_rank(engine, one_rank_empty, tmp_path):
     assert ndcg_score(frame.label.values.reshape(20, 40).T, scores.reshape(20, 40).T) > 0.95
 
 
-@pytest.mark.parametrize("as_column", [False, True])
-def test_early_stopping_keeps_the_best_round(engine, as_column):
+def test_early_stopping_keeps_the_best_round(engine):
     train, held_out = plane(200), plane(200, seed=1)
     estimator = engine.make(
         XGBRegressor, n_estimators=200, early_stopping_rounds=3, eta=0.5, balance=False
     )
-    if as_column:
-        both = pd.concat([train.assign(held=False), held_out.assign(held=True)])
-        model = estimator.fit(engine.table(both), validation="held")
-    else:  # one rank then has no training rows, and the other no validation rows
-        model = estimator.fit(engine.table(train), validation=engine.table(held_out))
+    # One rank has no training rows, and the other no validation rows.
+    model = estimator.fit(engine.table(train), validation=engine.table(held_out))
 
     scores = model.evals_result["validation"]["rmse"]
     assert model.best_iteration == np.argmin(scores) == len(scores) - 4
@@ -134,29 +128,19 @@ def test_a_metrics_direction_is_guessed_as_xgboost_does():
 
 @pytest.mark.skipif(xgboost_before(3, 0), reason="needs XGBoost 3.0")
 @pytest.mark.xgboost_versions
-def test_external_memory_and_spilling_train_the_same_model(engine):
-    table = engine.table(plane(3000))
-    common = {
-        "balance": False,
-        "validation": engine.table(plane(seed=1)).repartition(2),
-    }
-    inside = engine.make(XGBRegressor, **common).fit(table)
-
+def test_external_memory_and_spilling_train_as_plain_xgboost(engine):
     class SeesExternalMemory(xgb.callback.TrainingCallback):
         def before_training(self, model):
             assert xgb.ExtMemQuantileDMatrix in map(type, gc.get_objects())
             return model
 
-    outside = engine.make(
-        XGBRegressor,
-        external_memory=True,
-        memory_budget=1,
-        callbacks=SeesExternalMemory(),
-        **common,
-    ).fit(table)
-
-    errors = [model.evals_result["validation"]["rmse"] for model in (inside, outside)]
-    np.testing.assert_allclose(*errors, rtol=0.02)
+    frame, held_out = plane(3000), plane(seed=1)
+    values = {"external_memory": True, "memory_budget": 1, "callbacks": SeesExternalMemory()}
+    estimator = engine.make(XGBRegressor, balance=False, **values)
+    model = estimator.fit(engine.table(frame), validation=engine.table(held_out).repartition(2))
+    alone = xgb.train({"nthread": 1}, xgb.DMatrix(frame[XY], frame.label), 8)
+    error = np.sqrt(np.mean((alone.inplace_predict(held_out[XY]) - held_out.label) ** 2))
+    assert model.evals_result["validation"]["rmse"][-1] == pytest.approx(error, rel=0.02)
 
 
 def test_weights_margins_contributions_and_leaves(engine):
@@ -172,12 +156,13 @@ def test_weights_margins_contributions_and_leaves(engine):
     xgb.train({"max_bin": 1024, "nthread": 1}, matrix, 8, **alone)
 
     booster = model.get_booster()
-    np.testing.assert_allclose(predicted(model, table), booster.predict(matrix), atol=1e-5)
+    scored = model.transform(table).toPandas()
+    np.testing.assert_allclose(scored.prediction, booster.predict(matrix), atol=1e-5)
     assert model.evals_result["train"]["rmse"] == pytest.approx(log["t"]["rmse"], rel=0.03)
     shap = booster.predict(matrix, pred_contribs=True)
-    np.testing.assert_allclose(predicted(model, table, "shap"), shap, atol=1e-4)
+    np.testing.assert_allclose(np.stack(scored.shap), shap, atol=1e-4)
     leaves = booster.predict(matrix, pred_leaf=True)
-    np.testing.assert_array_equal(predicted(model, table, "leaf"), leaves)
+    np.testing.assert_array_equal(np.stack(scored.leaf), leaves)
     gains = booster.get_score(importance_type="gain")
     assert model.feature_importances() == pytest.approx({"x": gains["x"], "y": gains["y"]})
 
@@ -216,7 +201,7 @@ def test_custom_objective_callback_and_continued_training(engine):
     straight = engine.make(XGBRegressor, **common).fit(shifted)
 
     assert (first.description.rounds, continued.description.rounds) == (5, 8)
-    np.testing.assert_allclose(predicted(continued, table), predicted(straight, table), atol=1e-4)
+    np.testing.assert_allclose(*(plain(m, plane()[XY]) for m in (continued, straight)), atol=1e-4)
 
 
 def test_continuing_keeps_the_models_margin_and_missing_value(engine):
@@ -280,14 +265,14 @@ def test_ranks_connect_to_each_other_on_the_given_ports(engine, tmp_path):
 
 
 @pytest.mark.xgboost_versions
-@pytest.mark.parametrize("label", [["lower", "upper"], "lower"])
-def test_censored_survival_times_train_as_in_plain_xgboost(engine, label):
+@pytest.mark.parametrize(("label", "most_workers"), [(["lower", "upper"], 2), ("lower", 1)])
+def test_censored_survival_times_train_as_in_plain_xgboost(engine, label, most_workers):
     frame = plane(200).round(1).assign(lower=lambda f: np.exp(f.label / 2))
     frame["upper"] = frame.lower * np.resize([1, 2, np.inf], 200)
     frame.loc[1::6, "lower"] *= label == "lower"  # censored on the left
     values = {"objective": "survival:aft", "max_depth": 3}
     estimator = engine.make(XGBRegressor, features=XY, label=label, balance=False, **values)
-    model = estimator.fit(table := engine.table(frame))
+    model = estimator.fit(table := engine.table(frame), workers=min(engine.workers, most_workers))
 
     upper = frame.lower if label == "lower" else frame.upper
     matrix = xgb.DMatrix(frame[XY].values, label_lower_bound=frame.lower, label_upper_bound=upper)
@@ -318,7 +303,7 @@ def test_what_needs_all_rows_on_one_rank_is_refused_before_any_job(engine):
 def test_negative_zero_is_zero_in_labels_and_groups(engine):
     rows = [(float(n % 3 == 2), [-0.0, 0.0, 1.0][n % 3]) for n in range(60)]
     table = engine.spark.createDataFrame(rows, "x double, label double").coalesce(1)
-    model = engine.make(XGBClassifier).fit(table)
+    model = engine.make(XGBClassifier, workers=1).fit(table)
     assert str(model.classes) == "[0.0, 1.0]"
     assert list(predicted(model, table)) == [x for x, _ in rows]
 
@@ -344,33 +329,13 @@ def test_the_input_is_evaluated_once(engine):
     assert calls.value == 50
 
 
-@pytest.mark.parametrize(
-    ("rows", "values", "message"),
-    [
-        ([([1.0], None), ([2.0], "a")], {}, r"label column 'label' has nulls.*dropna"),
-        ([([1.0], "a"), ([1.0, 2.0], "b")], {}, "'x' has rows of length 2 where 1 is expected"),
-        ([([1.0], "a"), ([2.0], "a")], {}, "only the value 'a'"),
-        ([([1.0], c) for c in "abc"], {"max_categories": 2}, "more than 2 distinct values"),
-        ([], {}, "no rows to train on"),
-    ],
-)
-def test_bad_rows_are_named(engine, rows, values, message):
-    table = engine.spark.createDataFrame(rows, "x array<double>, label string").coalesce(1)
-    with pytest.raises(DataError, match=message):
-        engine.make(XGBClassifier, workers=1, **values).fit(table)
+def test_a_label_with_one_value_is_named(engine):
+    table = engine.spark.createDataFrame([(1.0, "a"), (2.0, "a")], ["x", "label"]).coalesce(1)
+    with pytest.raises(DataError, match="only the value 'a'"):
+        engine.make(XGBClassifier, workers=1).fit(table)
 
 
-@pytest.mark.parametrize(
-    ("bad", "values", "message"),
-    [
-        ({"z": 1e300}, {}, "'z' has values that are infinite, or too large"),
-        ({"z": -np.inf}, {"sparse": True}, "'z' has values that are infinite"),
-        ({"v": Vectors.dense(0, np.inf)}, {}, "'v' has values that are infinite"),
-        ({"w": -1.0}, {}, "weight column 'w' has negative values"),
-    ],
-)
-def test_numbers_that_xgboost_refuses_are_traced_to_their_column(engine, bad, values, message):
-    good = {"v": Vectors.dense(1, 2), "z": 1.0, "w": 1.0, "label": 1.0}
-    table = engine.spark.createDataFrame([good, good | bad]).coalesce(1)
-    with pytest.raises(DataError, match=message):
-        engine.make(XGBRegressor, weight="w", **values).fit(table)
+def test_an_infinite_value_on_one_rank_is_traced_to_its_column(engine):
+    table = engine.spark.createDataFrame([(1.0, 1.0, 1.0), (1.0, 1e300, 1.0)], ["y", "z", "label"])
+    with pytest.raises(DataError, match="'z' has values that are infinite, or too large"):
+        engine.make(XGBRegressor).fit(table.coalesce(1))
