@@ -53,8 +53,15 @@ REASONS = {
     "transformers.modeling_utils.is_local_dist_rank_0": _HOST,
     "lightning._DataConnector.prepare_data": _HOST,
     "torch.fsdp._init_intra_and_inter_node_groups": "It takes the GPUs in view for a host's ranks.",
-    # In a rank that has called ctx.dataset: gang/rank/dataset.py.
+    # In a rank that imports a trainer: gang/rank/trainers/.
     "accelerate.accelerator.prepare_data_loader": "It would shard the rank's own rows again.",
+    "accelerate.Accelerator.gather_for_metrics": "The ranks' batches differ in size.",
+    "accelerate.accelerator.save_accelerator_state": "Its state lacks the dataset's epoch.",
+    "accelerate.accelerator.load_accelerator_state": "The same.",
+    "lightning._FitLoop.on_advance_start": "It tells an IterableDataset nothing of its epoch.",
+    "lightning._TrainingEpochLoop.on_run_start": "It resumes an epoch from its first batch.",
+    # In a rank that has called ctx.dataset: gang/rank/dataset.py.
+    "torch.utils.data.DataLoader.__iter__": "A worker's copy of a dataset forgets its epochs.",
     # In a guarded driver: spark/driver_internals.py.
     "pyspark.SparkContext.__init__": "Give GPUs back to local executors that have no hook.",
     # On the one builder that was given to `configure`: driver/configure.py.

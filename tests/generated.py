@@ -115,7 +115,7 @@ def seen_by_a_model(frame, columns, mapped):
 def assert_routes_agree(frame, model_columns):
     mapped, arrow = (delivered(frame, direct_read=choice) for choice in (True, False))
     assert sorted(mapped[0] + mapped[1]) == sorted(repr(plain(row)) for row in frame.collect())
-    assert sorted(mapped[0] + mapped[1]) == sorted(arrow[0] + arrow[1])
+    assert mapped == arrow
     assert mapped[0] and mapped[1]
     seen = seen_by_a_model(frame, model_columns, True)
     assert seen == seen_by_a_model(frame, model_columns, False)

@@ -15,7 +15,7 @@ def regroup(batches: Iterable[pa.RecordBatch], sizes: Iterable[int]) -> Iterator
             rest = batch.slice(size) if batch.num_rows > size else None
             size -= parts[-1].num_rows
         if any(part.num_rows for part in parts):
-            yield _table(parts)
+            yield joined(parts)
         if size:
             return
 
@@ -34,10 +34,10 @@ def regroup_within(
             batch = batch.slice(part.num_rows)
             rows_left, bytes_left = rows_left - part.num_rows, bytes_left - size
             if part.num_rows < offered.num_rows or not rows_left or bytes_left <= 0:
-                yield _table(parts)
+                yield joined(parts)
                 parts, rows_left, bytes_left = [], rows, max_bytes
     if parts:
-        yield _table(parts)
+        yield joined(parts)
 
 
 def _start_within(batch: pa.RecordBatch, max_bytes: int, least: int) -> tuple[pa.RecordBatch, int]:
@@ -49,8 +49,8 @@ def _start_within(batch: pa.RecordBatch, max_bytes: int, least: int) -> tuple[pa
     return batch, size
 
 
-def _table(parts: list[pa.RecordBatch]) -> pa.Table:
-    # Through pandas, an older Spark's batches can differ in type where one is all null.
+def joined(parts: list[pa.RecordBatch]) -> pa.Table:
+    """Through pandas, an older Spark's batches can differ in type where one is all null."""
     tables = [pa.Table.from_batches([part]) for part in parts if part.num_rows]
     return pa.concat_tables(tables, promote_options="permissive")
 

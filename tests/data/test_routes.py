@@ -101,7 +101,7 @@ def test_rows_of_one_size_are_read_right_whether_or_not_their_layouts_agree(spar
         "array(array(id, 1), array(2, id)) nested",
         "struct(if(id % 3 = 0, null, id), array(id % 2 = 0), decimal(id) * 1000000000000000) inner",
     )
-    assert delivered(frame, 1) == [[repr(plain(row)) for row in frame.collect()]]
+    assert delivered(frame, 1, balance=False) == [[repr(plain(row)) for row in frame.collect()]]
 
 
 def test_both_routes_give_each_rank_the_same_rows_evenly_and_keep_the_time_zone(spark):
@@ -111,7 +111,7 @@ def test_both_routes_give_each_rank_the_same_rows_evenly_and_keep_the_time_zone(
         hours = scorer(lambda at, odd: [moment.hour for moment in at], "int")("at", "odd")
         assert {row[0] for row in frame.select(hours).collect()} == {9}
     assert mapped == arrow and "Tokyo" in mapped[0][0]
-    assert abs(len(mapped[0]) - len(mapped[1])) <= 3
+    assert list(map(len, mapped)) == [501, 500]
     assert 200 < sum(row.startswith("[1,") for row in mapped[0]) < 300
 
 
@@ -122,8 +122,8 @@ def test_a_ranks_blocks_are_files_that_go_when_it_ends_or_fails(spark):
     def look(ctx):
         return ctx.rows, len(list(Path(folder).glob("**/broadcast_???????????????????_*")))
 
-    (rows, blocks), _ = sgb.run(look, wide(spark, 12_000), 2, device="cpu")
-    assert rows == 6000 and blocks == 8
+    (rows, blocks), _ = sgb.run(look, wide(spark, 12_000), 2, device="cpu", balance=False)
+    assert rows == 6000 and blocks == 6
     assert eventually(lambda: not blocks_on_disk(spark))
     with pytest.raises(Exception, match="ZeroDivisionError"):
         sgb.run(lambda ctx: 1 / 0, wide(spark), device="cpu")
@@ -155,7 +155,7 @@ def test_a_retried_input_task_gives_a_rank_its_rows_once(spark):
         return number
 
     frame = spark.range(0, 6000, 1, 1).select(failing_once("id").alias("id")).selectExpr("id", WIDE)
-    ids = sgb.run(lambda ctx: next(ctx.batches(9999, "numpy"))["id"].tolist(), frame, device="cpu")
+    ids = sgb.run(lambda ctx: next(ctx.batches(9999, "numpy"))["id"].tolist(), frame, device="cpu", balance=False)
     assert ids == [list(range(6000))]
 
 

@@ -168,7 +168,7 @@ def test_batches_have_a_length_and_can_be_taken_again(spark):
         lengths = len(shuffled), len(ctx.batches(4, "numpy", epochs=3))
         return lengths, ids(shuffled), ids(shuffled), peeked, ids(plain), next(plain, "spent")
 
-    ((lengths, first, second, peeked, again, last),) = sgb.run(consume, spark.range(0, 30, 1, 1))
+    ((lengths, first, second, peeked, again, last),) = sgb.run(consume, spark.range(0, 30, 1, 1), balance=False)
     assert lengths == (8, 24) and last == "spent"
     assert first != second
     assert sorted(first) == sorted(second) == peeked == again == list(range(30))
@@ -187,7 +187,7 @@ def test_ragged_columns_arrive_as_lists_of_arrays(spark):
     table = spark.range(0, 3, 1, 1).selectExpr(
         "id", "if(id = 1, null, sequence(0, id)) tokens", "array(id, id) pair"
     )
-    ((every, chosen, none, wrong),) = sgb.run(consume, table)
+    ((every, chosen, none, wrong),) = sgb.run(consume, table, balance=False)
     for batch in (every, chosen):
         assert [r if r is None else r.tolist() for r in batch["tokens"]] == [[0], None, [0, 1, 2]]
         assert batch["id"].tolist() == [0, 1, 2]

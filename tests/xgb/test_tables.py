@@ -9,7 +9,7 @@ from pyspark.ml.feature import StringIndexer, VectorAssembler
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
-from spark_gpu_bind.data.sources.shuffle_keys import shuffle_keys
+from spark_gpu_bind.data.sources.route import shuffle_keys
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.xgboost import XGBClassifier, XGBModel, XGBRegressor
 

@@ -10,8 +10,14 @@ from pyspark.sql import DataFrame
 
 from spark_gpu_bind.data.regroup import regroup_within
 from spark_gpu_bind.data.sources import blocks
-from spark_gpu_bind.data.sources.route import RANK, Batches, Delivery, one_partition_each
-from spark_gpu_bind.data.sources.shuffle_keys import shuffle_keys
+from spark_gpu_bind.data.sources.route import (
+    RANK,
+    Batches,
+    Delivery,
+    Intake,
+    one_partition_each,
+    shuffle_keys,
+)
 from spark_gpu_bind.data.store import RowStore
 
 BLOCK_BYTES = 4 << 20
@@ -35,7 +41,9 @@ def deliver(rows: DataFrame, schema: pa.Schema, workers: int) -> Delivery:
                 yield blocks.cut(share, keys[rank], next(positions), piece_size)
 
     pieces = rows.mapInArrow(pack, blocks.SCHEMA)
-    return Delivery(one_partition_each(pieces, workers, -1, 0, 0, b""), schema, _receive)
+    return Delivery(
+        one_partition_each(pieces, workers, -1, 0, 0, b""), Intake(schema, blocks.joined)
+    )
 
 
 def _after_the_last(batches: Batches, schema: pa.Schema) -> Batches:
@@ -47,8 +55,3 @@ def _after_the_last(batches: Batches, schema: pa.Schema) -> Batches:
         for order, batch in enumerate(batches):
             held.add(order, batch)
         yield from held.batches()
-
-
-def _receive(batches: Batches, rank: int, store: RowStore) -> None:
-    for position, block in blocks.joined(batches):
-        store.add(position, block)

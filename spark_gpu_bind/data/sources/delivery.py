@@ -6,10 +6,9 @@ from pyspark.sql import functions as F
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.data.sources import arrow_route, mapped_route
-from spark_gpu_bind.data.sources.route import RANK, Batches, Route
+from spark_gpu_bind.data.sources.route import RANK, Batches, Blocks, Intake
 from spark_gpu_bind.data.sources.route import Delivery as Delivery
 from spark_gpu_bind.data.sources.unsafe_rows import can_decode
-from spark_gpu_bind.data.store import RowStore
 from spark_gpu_bind.jvm import java_parts
 from spark_gpu_bind.spark.arrow_types import arrow_type
 
@@ -17,7 +16,7 @@ log = logs.logger(__name__)
 
 
 def no_rows(spark: SparkSession, workers: int) -> Delivery:
-    return Delivery(spark.range(0, workers, 1, workers), pa.schema([]), _receive_nothing)
+    return Delivery(spark.range(0, workers, 1, workers), Intake(pa.schema([]), _no_blocks))
 
 
 def deliver(
@@ -34,7 +33,7 @@ def deliver(
         rows = rows.withColumn(RANK, F.monotonically_increasing_id())
         rank = _in_turn(workers) if balance else F.shiftright(RANK, 33)
     rows = rows.withColumn(RANK, F.pmod(rank, F.lit(workers)).cast("int"))
-    route: Route = mapped_route.deliver if mapped and _can_map(frame) else arrow_route.deliver
+    route = mapped_route.deliver if mapped and _can_map(frame) else arrow_route.deliver
     log.debug("Rows reach %d ranks by %s (direct_read=%s).", workers, route.__module__, mapped)
     return route(rows, pa.schema(list(arrow_type(frame.schema))), workers)
 
@@ -57,6 +56,6 @@ def _can_map(frame: DataFrame) -> bool:
     return False
 
 
-def _receive_nothing(batches: Batches, rank: int, store: RowStore) -> None:
-    for _ in batches:
-        pass
+def _no_blocks(batches: Batches) -> Blocks:
+    list(batches)  # Spark expects them to be read
+    return iter(())

@@ -16,10 +16,17 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from spark_gpu_bind.data.sources.route import KEY, RANK, Batches, Delivery, one_partition_each
-from spark_gpu_bind.data.sources.shuffle_keys import shuffle_keys
+from spark_gpu_bind.data.sources.route import (
+    KEY,
+    RANK,
+    Batches,
+    Blocks,
+    Delivery,
+    Intake,
+    one_partition_each,
+    shuffle_keys,
+)
 from spark_gpu_bind.data.sources.unsafe_rows import decode
-from spark_gpu_bind.data.store import RowStore
 from spark_gpu_bind.jvm.java_parts import CATALOG
 
 _MOST_THREADS = 16
@@ -43,8 +50,8 @@ def deliver(rows: DataFrame, schema: pa.Schema, workers: int) -> Delivery:
     )
     cores = int(spark.conf.get("spark.executor.cores", None) or _MOST_THREADS)
     zone = str(spark.conf.get("spark.sql.session.timeZone"))
-    receive = functools.partial(_receive, min(cores, _MOST_THREADS), zone)
-    return Delivery(files, schema, receive, functools.partial(_release, spark, delivery))
+    read = functools.partial(_read_blocks, min(cores, _MOST_THREADS), schema, zone)
+    return Delivery(files, Intake(schema, read), functools.partial(_release, spark, delivery))
 
 
 def _release(spark: SparkSession, delivery: int) -> None:
@@ -53,23 +60,23 @@ def _release(spark: SparkSession, delivery: int) -> None:
         spark.sql(f"select {release} from values (0)").collect()  # no job
 
 
-def _receive(cores: int, zone: str, batches: Batches, rank: int, store: RowStore) -> None:
+def _read_blocks(cores: int, schema: pa.Schema, zone: str, batches: Batches) -> Blocks:
     threads = min(cores, len(os.sched_getaffinity(0)))
     pending: collections.deque[tuple[int, Future[pa.RecordBatch]]] = collections.deque()
 
-    def store_all_but(count: int) -> None:
+    def all_but(count: int) -> Blocks:
         while len(pending) > count:
             position, reading = pending.popleft()
-            store.add(position, reading.result())
+            yield position, reading.result()
 
     with ThreadPoolExecutor(threads) as pool:
         for files in (row for batch in batches for row in batch.to_pylist()):
             for name, path in zip(files["names"], files["paths"], strict=True):
                 partition, number = map(int, name.split("_")[-2:])
-                reading = pool.submit(_read, path, store.schema, zone)
+                reading = pool.submit(_read, path, schema, zone)
                 pending.append((partition << 32 | number, reading))
-                store_all_but(threads)
-        store_all_but(0)
+                yield from all_but(threads)
+        yield from all_but(0)
 
 
 def _read(path: str, schema: pa.Schema, zone: str) -> pa.RecordBatch:

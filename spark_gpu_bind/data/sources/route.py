@@ -1,32 +1,33 @@
-"""What a route to the ranks does, and gives back."""
+"""What the routes to the ranks have in common: their result, and the shuffle that steers rows."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_gpu_bind.data.sources.shuffle_keys import shuffle_keys
-from spark_gpu_bind.data.store import RowStore
-
 Batches = Iterator[pa.RecordBatch]
+Blocks = Iterator[tuple[int, pa.RecordBatch]]  # each with its position among its rank's
 RANK, KEY = "rank", "key"
+
+
+@dataclass(frozen=True)
+class Intake:
+    """How a rank reads its partition."""
+
+    schema: pa.Schema
+    blocks: Callable[[Batches], Blocks]
+    with_validation: bool = False  # the schema's last column then tells those rows
+    even_out: bool = False
 
 
 @dataclass(frozen=True)
 class Delivery:
     partitions: DataFrame  # one for each rank
-    schema: pa.Schema
-    receive: Callable[[Batches, int, RowStore], None]  # in a rank, from its partition's batches
+    intake: Intake
     release: Callable[[], object] = lambda: None  # on the driver, once the ranks have ended
-    with_validation: bool = False  # the schema's last column then tells those rows
-
-
-class Route(Protocol):
-    def __call__(self, rows: DataFrame, schema: pa.Schema, workers: int) -> Delivery:
-        """`rows` has a column for each of the schema's, named c0, c1, ..., and then RANK."""
 
 
 def one_partition_each(parts: DataFrame, workers: int, *placeholder: object) -> DataFrame:
@@ -37,3 +38,28 @@ def one_partition_each(parts: DataFrame, workers: int, *placeholder: object) -> 
     keys = F.explode(F.array(*map(F.lit, shuffle_keys(workers))))
     placeholders = parts.sparkSession.range(0, 1, 1, 1).select(keys, *map(F.lit, placeholder))
     return parts.union(placeholders).repartition(workers, KEY)
+
+
+def shuffle_keys(workers: int) -> list[int]:
+    """For each partition, an integer that Spark's hash partitioning sends there."""
+    keys: dict[int, int] = {}
+    candidates = itertools.count()
+    while len(keys) < workers:
+        key = next(candidates)
+        keys.setdefault(_spark_hash(key) % workers, key)
+    return [keys[rank] for rank in range(workers)]
+
+
+def _spark_hash(value: int) -> int:
+    """Spark SQL's hash() of an int: 32-bit MurmurHash3 with seed 42."""
+    bits = 0xFFFFFFFF
+
+    def rotated(word: int, by: int) -> int:
+        return (word << by | word >> (32 - by)) & bits
+
+    word = rotated(value * 0xCC9E2D51 & bits, 15) * 0x1B873593 & bits
+    state = (rotated(42 ^ word, 13) * 5 + 0xE6546B64) & bits ^ 4
+    state = (state ^ state >> 16) * 0x85EBCA6B & bits
+    state = (state ^ state >> 13) * 0xC2B2AE35 & bits
+    state ^= state >> 16
+    return state - (state >> 31 << 32)

@@ -8,7 +8,6 @@ from typing import Literal, TypeVar, cast
 from pyspark.sql import DataFrame
 
 from spark_gpu_bind import settings
-from spark_gpu_bind.data.sources import delivery
 from spark_gpu_bind.driver.jobs import active_session
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.gang.driver import rows
@@ -59,7 +58,8 @@ def run(
         timeout: Seconds for which a rank may make no progress.
         wait_for_slots: Seconds to wait for another executor; the first gets 60.
         network: The addresses and ports on which the driver and the ranks meet.
-        balance: Whether to spread the rows evenly. If not, partition i goes to rank i mod workers.
+        balance: Whether to spread the rows evenly, in an order that depends on their contents
+            alone. If not, partition i goes to rank i mod workers, in its own order.
         memory_budget: Bytes of rows that a rank keeps in memory; the rest goes to local disk. By
             default a quarter of the host's memory, divided by `workers` (at most 8).
         direct_read: Whether rows travel through mapped memory, or the slower Arrow batches.
@@ -67,7 +67,7 @@ def run(
         progress: Whether to show a progress bar.
         validation: More rows, with the columns of `df`, for `ctx.batches(split="validation")`.
         checkpoint_dir: A folder for `ctx.save_checkpoint`, as a path that all hosts share or a
-            Hadoop URI. With `balance`, the order of the rows then depends only on their contents.
+            Hadoop URI.
         max_restarts: How many times to call `fn` again after a rank, an executor or a GPU is lost.
 
     Returns:
@@ -96,11 +96,7 @@ def run(
     patient = max(options.wait_for_slots, min(options.timeout, _REPLACEMENT_SECONDS))
 
     def attempt(restarts: int) -> list[T]:
-        if df is None:
-            planned = delivery.no_rows(spark, options.workers)
-        else:
-            fixed_order = balance and folder is not None
-            planned = rows.plan(df, validation, options.workers, balance, mapped, fixed_order)
+        planned = rows.plan(spark, df, validation, options.workers, balance, mapped)
         if folder and folder.hadoop_settings is not None:
             planned = rows.with_executor_files(planned)
         own = replace(options, wait_for_slots=patient) if restarts else options

@@ -55,10 +55,7 @@ def launch(
         running.callback(monitor.close)
         server = Server(*options.network.driver_hosts(spark), options.network.ports)
         running.callback(server.close)
-        rank = Rank(
-            work, options, server.endpoint, rows.schema, rows.receive, cluster.in_process,
-            rows.with_validation,
-        )  # fmt: skip
+        rank = Rank(work, options, server.endpoint, rows.intake, cluster.in_process)
         stage = _barrier_stage(rows.partitions, rank, profile)
         tags = [FRESH_WORKER_TAG] * fresh_workers + [WHOLE_GPUS_TAG] * whole_gpus
         tags += [SPARING_TAG] * spare_small_workers

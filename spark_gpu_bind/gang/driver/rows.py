@@ -1,59 +1,64 @@
-"""Plan the rows of `run`: training and validation as one, in a fixed order for checkpoints."""
+"""Plan the rows of `run`: training and validation as one, in an order that their contents fix."""
 
-from collections.abc import Iterator
+import functools
+import re
 from dataclasses import replace
 
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from spark_gpu_bind.data.columns import Columns, column, is_vector
 from spark_gpu_bind.data.sources import delivery
 from spark_gpu_bind.data.sources.delivery import Delivery
-from spark_gpu_bind.data.store import RowStore
 from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.jvm.java_parts import CATALOG
 from spark_gpu_bind.storage.executor_files import ExecutorFiles
 
 # Changing how rows are ordered or shared out would orphan users' checkpoints.
-_PARTITIONS_FOR_EACH_RANK = 16
+# For training and for validation. Spark would merge the two if their numbers were equal.
+_PARTITIONS_FOR_EACH_RANK = 16, 8
+_UNORDERED = re.compile(r"map<|variant|\binterval(?![ :\w])|\bgeo(metry|graphy)\(")
+_DIGEST = "spark_gpu_bind_digest"
 _VALIDATES, _FILES = "spark_gpu_bind_validates", "spark_gpu_bind_files"
 
 
 def plan(
-    training: DataFrame,
+    spark: SparkSession,
+    training: DataFrame | None,
     validation: DataFrame | None,
     workers: int,
     balance: bool,
     mapped: bool,
-    fixed_order: bool,
 ) -> Delivery:
-    rows = _plain(training)
-    if fixed_order:
-        rows = _ordered_by_contents(rows, workers * _PARTITIONS_FOR_EACH_RANK)
-    if validation is None:
-        return delivery.deliver(rows, workers, balance, mapped)
-    held_out = _plain(_like(training, validation))
-    both = rows.withColumn(_VALIDATES, F.lit(False)).union(
-        held_out.withColumn(_VALIDATES, F.lit(True))
+    if training is None:
+        return delivery.no_rows(spark, workers)
+    tables = [training] if validation is None else [training, _like(training, validation)]
+    tables = [_plain(table) for table in tables]
+    if balance:
+        shares = zip(tables, _PARTITIONS_FOR_EACH_RANK, strict=False)
+        tables = [_ordered_by_contents(table, workers * share) for table, share in shares]
+    if validation is not None:
+        tables = [table.withColumn(_VALIDATES, F.lit(n == 1)) for n, table in enumerate(tables)]
+    rows = delivery.deliver(
+        functools.reduce(lambda a, b: a.union(b), tables), workers, balance, mapped
     )
-    return replace(delivery.deliver(both, workers, balance, mapped), with_validation=True)
+    intake = replace(rows.intake, with_validation=validation is not None, even_out=balance)
+    return replace(rows, intake=intake)
 
 
 def with_executor_files(rows: Delivery) -> Delivery:
     """Each rank's task also opens its executor's file systems to the rank."""
-    receive = rows.receive
+    blocks = rows.intake.blocks
 
     def without_address(batch: pa.RecordBatch) -> pa.RecordBatch:
         if batch.num_rows:
             ExecutorFiles.address = batch[_FILES][0].as_py()
         return batch.select(range(batch.num_columns - 1))
 
-    def receive_both(batches: Iterator[pa.RecordBatch], rank: int, store: RowStore) -> None:
-        receive(map(without_address, batches), rank, store)
-
     partitions = rows.partitions.withColumn(_FILES, F.expr(f"{CATALOG}.Files()"))
-    return replace(rows, partitions=partitions, receive=receive_both)
+    intake = replace(rows.intake, blocks=lambda batches: blocks(map(without_address, batches)))
+    return replace(rows, partitions=partitions, intake=intake)
 
 
 def _plain(frame: DataFrame) -> DataFrame:
@@ -80,9 +85,18 @@ def _like(training: DataFrame, validation: DataFrame) -> DataFrame:
 
 def _ordered_by_contents(rows: DataFrame, partitions: int) -> DataFrame:
     """Spark's own order changes with the executors that it has, and after every shuffle."""
+    if not rows.columns:
+        return rows
     keys = [
-        F.to_json(F.struct(column(name))) if "map<" in kind or "variant" in kind else column(name)
+        F.to_json(F.struct(column(name))) if _UNORDERED.search(kind) else column(name)
         for name, kind in rows.dtypes
     ]
-    digest = F.xxhash64(*map(F.xxhash64, keys))
-    return rows.repartition(partitions, digest).sortWithinPartitions(digest, *keys)
+    # A collation can call texts equal that are not.
+    spellings = [
+        F.to_json(F.struct(column(name))) for name, kind in rows.dtypes if " collate " in kind
+    ]
+    hashed = rows.withColumn(_DIGEST, F.xxhash64(*map(F.xxhash64, keys)))
+    ordered = hashed.repartition(partitions, _DIGEST).sortWithinPartitions(
+        _DIGEST, *keys, *spellings
+    )
+    return ordered.drop(_DIGEST)

@@ -67,10 +67,11 @@ class RankCheckpoints:
         self._folder, self._peers, self._device = folder.open(), peers, device
         self._rank, self._reporter, self._training = training.rank, reporter, training
         self._program, self._run = folder.program, folder.run
-        self._rows, self._loaded, self._warning = training.store.digest(), False, ""
+        self._loaded, self._warning = False, ""
         own = [_new_id(), self._choose_start()] if self._rank == 0 else None
         self._attempt, latest = self._gather(own)[0]
         self._latest = GangCheckpoint(*latest) if latest else None
+        self._rows = training.settle(self._latest and self._latest.parts[0]["rows"]).digest()
         if self._latest:
             self._require_same_rows(self._latest.parts)
         self._gather(None)  # a run that is refused must not become the folder's owner
@@ -189,6 +190,6 @@ class RankCheckpoints:
         if parts[self._rank]["rows"] != self._rows:
             raise ModelFileError(
                 f"The checkpoint in {self._folder.location} was made from other rows. Give the "
-                "same rows, with the same `balance` and `direct_read`; write a table that is "
+                "same rows, with the same `balance`; write a table that is "
                 f"sampled or random to storage first. {remedy}"
             )

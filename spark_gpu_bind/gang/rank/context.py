@@ -18,14 +18,16 @@ from spark_gpu_bind.gang.placement import Peer
 from spark_gpu_bind.gang.rank import torch_group
 from spark_gpu_bind.gang.rank.batches import Batches
 from spark_gpu_bind.gang.rank.checkpoints import RankCheckpoints
+from spark_gpu_bind.gang.rank.passes import Passes
 from spark_gpu_bind.gang.rank.reporter import Reporter
-from spark_gpu_bind.gang.rank.split import Split
+from spark_gpu_bind.gang.rank.split import Epochs, Split
 
 if TYPE_CHECKING:
     from spark_gpu_bind.gang.rank.dataset import RankDataset
 
 SplitName = Literal["train", "validation"]
 _PROGRESS_SECONDS = 0.1
+_ROWS_AT_ONCE = 256  # that are converted together, where a dataset serves rows singly
 # A collective outwaits the driver's own timeout, which can name the rank that is late.
 _COLLECTIVE_MARGIN_SECONDS = 10
 
@@ -39,7 +41,6 @@ class RankContext:
         local_rank: This rank's number among those on its host. It is not a CUDA ordinal.
         local_world_size: The number of ranks on this host.
         device: The rank's GPU, whose context is current, or the CPU. `model.to(device)` works.
-        rows: The number of the DataFrame's rows that this rank holds.
     """
 
     def __init__(
@@ -47,26 +48,39 @@ class RankContext:
         rank: int,
         peers: Sequence[Peer],
         device: Device,
-        store: RowStore,
+        stores: Sequence[RowStore],
         reporter: Reporter,
         timeout: float,
-        validation: RowStore | None = None,
+        even_out: bool,
     ) -> None:
         self.rank, self.world_size, self.device = rank, len(peers), device
         neighbours = [n for n, peer in enumerate(peers) if peer.machine == peers[rank].machine]
         self.local_rank, self.local_world_size = neighbours.index(rank), len(neighbours)
-        self.rows = store.rows
-        self.peers, self.store, self.reporter = peers, store, reporter
+        self.peers, self.store, self.reporter = peers, stores[0], reporter
         self.collective_timeout = timeout + _COLLECTIVE_MARGIN_SECONDS
         # Not run after a failure: closing a communicator would wait for the other ranks.
         self.on_success = contextlib.ExitStack()
         self.checkpoints: RankCheckpoints | None = None
         shapes = {name: s for peer in reversed(peers) for name, s in peer.shapes.items()}
-        self.training = Split(store, rank, [peer.rows for peer in peers], shapes)
-        counts = [peer.validation_rows for peer in peers]
-        self._validation = Split(validation, rank, counts, shapes) if validation else None
+        counts = [peer.rows for peer in peers], [peer.validation_rows for peer in peers]
+        passes, gather = Passes(), self.all_gather if even_out else None
+        self._splits = {
+            name: Split(name, store, rank, rows, shapes, passes, gather)
+            for name, store, rows in zip(get_args(SplitName), stores, counts, strict=False)
+        }
+        self.training = self._splits["train"]
         self._last_progress = -math.inf
         self._own_progress = False
+
+    @property
+    def rows(self) -> int:
+        """The number of the DataFrame's rows that this rank holds."""
+        return self.store.rows
+
+    def settle_rows(self) -> None:
+        """Fix the rows' shares and order. `run` does so before it calls your function."""
+        for split in self._splits.values():
+            split.settle()
 
     def batches(
         self,
@@ -79,6 +93,7 @@ class RankContext:
         seed: int = 0,
         ragged: bool | Sequence[str] = False,
         split: SplitName = "train",
+        drop_last: bool = False,
     ) -> Batches:
         """This rank's rows as {column: array on the device}, in as many steps as every rank.
 
@@ -94,6 +109,7 @@ class RankContext:
             ragged: The array columns whose rows may differ in length, or True for all of them.
                 Each arrives as a list with an array for each row, and None for a null.
             split: "validation" serves the rows that `run` was given by that name.
+            drop_last: Whether to serve only full batches, as many as every rank can fill.
 
         Returns:
             An iterable with a length, which can be looped over many times and given to `next`.
@@ -111,7 +127,7 @@ class RankContext:
             if rows is self.training and not self._own_progress:
                 self._report(done, total, {})
 
-        return rows.batches(size, epochs, seed if shuffle else None, convert, report)
+        return Batches(_epochs(rows, size, shuffle, seed, drop_last), epochs, convert, report)
 
     def dataset(
         self,
@@ -123,6 +139,7 @@ class RankContext:
         ragged: bool | Sequence[str] = False,
         pad: Mapping[str, float] | None = None,
         split: SplitName = "train",
+        drop_last: bool = False,
     ) -> "RankDataset":
         """This rank's rows as a PyTorch dataset, which no trainer will shard again.
 
@@ -135,6 +152,7 @@ class RankContext:
             ragged: As for `batches`.
             pad: Ragged columns to make one tensor of, each with the value that fills it.
             split: As for `batches`.
+            drop_last: As for `batches`. It needs `batch_size`.
 
         Returns:
             An IterableDataset with a length, whose tensors are on the host.
@@ -144,15 +162,17 @@ class RankContext:
             SettingError: An argument is out of range.
         """
         import_library("torch", "Install it on the executors.")
-        from spark_gpu_bind.gang.rank.dataset import RankDataset
+        from spark_gpu_bind.gang.rank.dataset import RankDataset, count_epochs_outside_workers
 
         rows, pad = self._split(split), pad or {}
-        size = None if batch_size is None else settings.count("batch_size", batch_size)
+        if drop_last and batch_size is None:
+            raise SettingError("drop_last needs batch_size. Or give it to the loader or trainer.")
+        size = _ROWS_AT_ONCE if batch_size is None else settings.count("batch_size", batch_size)
         choice = rows.choose(columns, ragged)
         choice.ragged.update(rows.choose(columns, list(pad)).ragged)
-        return RankDataset(
-            rows, choice, size, seed if shuffle else None, pad, rows is self.training
-        )
+        count_epochs_outside_workers()
+        source = _epochs(rows, size, shuffle, seed, drop_last)
+        return RankDataset(source, choice, pad, "rows" if batch_size is None else "batches")
 
     def save_checkpoint(self, state: object) -> None:
         """Save this rank's state, and where its `batches` stand. Every rank must call it.
@@ -176,6 +196,7 @@ class RankContext:
         Raises:
             ModelFileError: It cannot be read.
         """
+        self.training.passes.note_load()
         return self.checkpoints.load() if self.checkpoints else None
 
     def init_torch(self, backend: Literal["nccl", "gloo"] | None = None) -> None:
@@ -230,8 +251,10 @@ class RankContext:
             self.reporter.send(Progress(done, total, shown))
 
     def _split(self, name: str) -> Split:
-        if settings.choice("split", name, get_args(SplitName)) == "train":
-            return self.training
-        if self._validation is None:
-            raise DataError("There are no validation rows. Pass validation=DataFrame to run().")
-        return self._validation
+        if split := self._splits.get(settings.choice("split", name, get_args(SplitName))):
+            return split
+        raise DataError("There are no validation rows. Pass validation=DataFrame to run().")
+
+
+def _epochs(rows: Split, size: int, shuffle: bool, seed: int, drop_last: bool) -> Epochs:
+    return Epochs(rows, size, settings.count("seed", seed, least=0) if shuffle else None, drop_last)

@@ -17,7 +17,7 @@ from pyspark import cloudpickle
 
 from spark_gpu_bind.binding.assignment import assignment
 from spark_gpu_bind.gang import network
-from spark_gpu_bind.gang.rank import host_leader, torch_group, variables
+from spark_gpu_bind.gang.rank import host_leader, torch_group, trainers, variables
 from spark_gpu_bind.gang.rank.checkpoints import CheckpointFolder, RankCheckpoints
 from spark_gpu_bind.gang.rank.context import RankContext
 from spark_gpu_bind.spark import task_start
@@ -54,6 +54,8 @@ class Program(Generic[T]):
             return self._call(context)
 
     def _call(self, context: RankContext) -> T | None:
+        context.settle_rows()
+        trainers.adapt(context.rank, context.training.passes)
         earlier_threads = set(threading.enumerate())
         result: T | None = None
         try:

@@ -1,24 +1,26 @@
 """A rank's training or validation rows, served in as many steps as every other rank takes."""
 
-import itertools
 import math
 import os
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
+from spark_gpu_bind import settings
 from spark_gpu_bind.data import arrays
 from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.data.regroup import regroup, step_sizes
 from spark_gpu_bind.data.store import RowStore
 from spark_gpu_bind.errors import DataError, SettingError, did_you_mean
-from spark_gpu_bind.gang.rank.batches import Batch, Batches, Pass
-from spark_gpu_bind.gang.rank.passes import Passes
+from spark_gpu_bind.gang.rank import order
+from spark_gpu_bind.gang.rank.passes import Loop, Passes, series_of
 
+Batch = dict[str, Any]  # of NumPy, CuPy or PyTorch arrays, or lists
 _SHARDERS = ("IterableDatasetShard.", "DataLoaderDispatcher.")  # Accelerate's
 
 
@@ -42,15 +44,26 @@ class Choice(NamedTuple):
 
 @dataclass
 class Split:
+    name: str
     store: RowStore
     rank: int
     counts: list[int]  # each rank's rows
     shapes: dict[str, list[int]]
-    passes: Passes = field(default_factory=Passes)
+    passes: Passes
+    even_out_by: order.Gather | None  # None to keep the shares as they came
+    _order: order.Order | None = None
     _pid: int = field(default_factory=os.getpid)
 
-    def steps(self, size: int) -> int:
-        return math.ceil(max(self.counts) / size)
+    def settle(self, saved_digest: str | None = None) -> order.Order:
+        """Fix the order, as a checkpoint's rows had it. All ranks make the first call together."""
+        if self._order is None and saved_digest and order.is_of_format_1(saved_digest):
+            self._order = order.of_format_1(self.store)
+        elif self._order is None:
+            if self.even_out_by:
+                self.counts = order.even_out(self.store, self.rank, self.counts, self.even_out_by)
+            self._order = order.by_contents(self.store)
+        self.even_out_by = None  # a DataLoader may pickle this for its workers
+        return self._order
 
     def choose(self, columns: Sequence[str] | None, ragged: bool | Sequence[str]) -> Choice:
         names = self._column_names(columns)
@@ -62,60 +75,12 @@ class Split:
             raise DataError(f"Column {min(others)!r} holds no arrays. Leave it out of `ragged`.")
         return Choice(names, chosen, self.shapes)
 
-    def tables(self, size: int, shuffle_by: list[int] | None) -> Iterator[pa.Table]:
-        """One epoch's steps."""
-        self._refuse_sharding()
-        source = self.store.batches()
-        if shuffle_by is not None:
-            source = self.store.shuffled(np.random.default_rng(shuffle_by))
-        sizes = step_sizes(self.store.rows, self.steps(size), size)
-        tables = regroup(source, filter(None, sizes))
-        return (next(tables) if rows else self.store.schema.empty_table() for rows in sizes)
-
-    def batches(
-        self,
-        size: int,
-        epochs: int,
-        seed: int | None,
-        convert: Callable[[pa.Table], Batch],
-        report: Callable[[int, int], None],
-    ) -> Batches:
-        """With a seed, they are shuffled. `report` gets the steps that are done, and all."""
-        self._require_own_process()
-        steps = self.steps(size)
-        kind = f"{size}" if seed is None else f"{size}, shuffle=True, seed={seed}"
-
-        def new_pass() -> Pass:
-            self._require_own_process()
-            with self.passes.looping(kind, epochs) as place:
-                while not place.finished:
-                    order = self.passes.order_of(place)
-                    tables = self.tables(size, None if seed is None else [seed, self.rank, order])
-                    for table in itertools.islice(tables, place.step, None):
-                        batch = convert(table)
-                        place.step, place.served = place.step + 1, place.served + 1
-                        # First: a trainer that knows the length stops at the yield.
-                        report(place.served, steps * epochs)
-                        yield batch
-                    place.end_epoch()
-
-        return Batches(new_pass, steps * epochs)
-
-    def _require_own_process(self) -> None:
+    def require_own_process(self) -> None:
         if os.getpid() != self._pid:
             raise SettingError(
                 "ctx.batches was used in a child process, where every copy would repeat the "
                 "same rows. Use it in the rank itself; for a DataLoader, use num_workers=0, or "
                 "ctx.dataset."
-            )
-
-    def _refuse_sharding(self) -> None:
-        callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
-        if len(self.counts) > 1 and any(name.startswith(_SHARDERS) for name in callers):
-            raise SettingError(
-                "Accelerate, which Transformers' Trainer uses, would shard this rank's rows again, "
-                "and most would never be trained on. Give it ctx.dataset(...) itself, unwrapped, "
-                "and do other work on the rows in the collate function."
             )
 
     def _column_names(self, columns: Sequence[str] | None) -> dict[str, str]:
@@ -130,3 +95,56 @@ class Split:
                 hint = did_you_mean(asked, known)
                 raise DataError(f"Column {asked!r} is absent.{hint} Use: {', '.join(known)}.")
         return names
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """A split's rows in steps of at most `size`. With a seed, each epoch has its own order."""
+
+    split: Split
+    size: int
+    seed: int | None
+    drop_last: bool
+
+    def __post_init__(self) -> None:
+        self.split.passes.in_use = True
+
+    @property
+    def steps(self) -> int:
+        counts = self.split.counts
+        return min(counts) // self.size if self.drop_last else math.ceil(max(counts) / self.size)
+
+    def sizes(self, rank: int) -> list[int]:
+        if self.drop_last:
+            return [self.size] * self.steps
+        return step_sizes(self.split.counts[rank], self.steps, self.size)
+
+    def tables(self, epoch: int) -> Iterator[pa.Table]:
+        split, sizes = self.split, self.sizes(self.split.rank)
+        if len(split.counts) > 1 and caller(*_SHARDERS):
+            raise SettingError(
+                "Accelerate, which Transformers' Trainer uses, would shard this rank's rows again, "
+                "and most would never be trained on. Give it ctx.dataset(...) itself, unwrapped, "
+                "and do other work on the rows in the collate function."
+            )
+        shuffle_by = None if self.seed is None else [self.seed, split.rank, epoch + 1]
+        tables = regroup(split.settle().batches(shuffle_by), filter(None, sizes))
+        return (next(tables) if rows else split.store.schema.empty_table() for rows in sizes)
+
+    def loop(self, epochs: int = 1) -> Loop:
+        kind = f"{self.size}" + (
+            f", shuffle=True, seed={self.seed}" if self.seed is not None else ""
+        )
+        kind += ", drop_last=True" if self.drop_last else ""
+        resumes = self.split.name == "train"
+        return Loop(series_of(self.split.name, self.seed), kind * resumes, epochs, self.steps)
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = settings.count("epoch", epoch, least=0)
+        self.split.passes.set_epoch(series_of(self.split.name, self.seed), epoch)
+
+
+def caller(*functions: str) -> FrameType | None:
+    """The innermost frame of a function whose qualified name begins with one of these."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame for frame in frames if frame.f_code.co_qualname.startswith(functions)), None)

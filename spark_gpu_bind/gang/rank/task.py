@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark import BarrierTaskContext, cloudpickle
 
 from spark_gpu_bind import logs, settings
@@ -16,7 +17,8 @@ from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.binding.select import enter
 from spark_gpu_bind.data import arrays
 from spark_gpu_bind.data.formats import location
-from spark_gpu_bind.data.store import RowStore, TwoSplitStore, default_budget
+from spark_gpu_bind.data.sources.route import Intake
+from spark_gpu_bind.data.store import RowStore, default_budget
 from spark_gpu_bind.devices.gpu import on_wsl
 from spark_gpu_bind.errors import (
     DataError,
@@ -58,21 +60,17 @@ class Rank:
     work: Callable[[RankContext], object]
     options: GangOptions
     endpoint: Endpoint
-    schema: pa.Schema
-    receive: Callable[[Iterator[pa.RecordBatch], int, RowStore], None]
+    intake: Intake
     may_lease: bool
-    with_validation: bool
 
     def run(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         rank = BarrierTaskContext.get().partitionId()
         reporter = Reporter(self.endpoint, rank, self.options.timeout)
-        budget = self.options.memory_budget
-        kind = TwoSplitStore if self.with_validation else RowStore
-        store = kind(self.schema, budget or default_budget(self.options.workers))
+        budget = self.options.memory_budget or default_budget(self.options.workers)
         device, is_bound = CPU, False
         with (
             reporter.reporting(),
-            contextlib.closing(store),
+            _stores(self.intake, budget) as stores,
             children.tied_to_this_process(),
         ):
             try:
@@ -81,8 +79,10 @@ class Rank:
                     enter(device, settings.load().wait_seconds)
                 is_bound = True
                 reporter.send(messages.Bound(device.uuid or "CPU"))
-                self.receive(_noting(batches, reporter), rank, store)
-                result = self._perform(rank, device, store, reporter)
+                for position, block in self.intake.blocks(batches):
+                    reporter.note_activity()
+                    _keep(stores, position, block)
+                result = self._perform(rank, device, stores, reporter)
             except BaseException as error:
                 failed, findings = _diagnosed(error)
                 if self.options.lost_gpu_is_death and (
@@ -94,19 +94,20 @@ class Rank:
         columns = [pa.array([rank], pa.int32()), pa.array([result], pa.binary())]
         yield pa.record_batch(columns, ["rank", "result"])
 
-    def _perform(self, rank: int, device: Device, store: RowStore, reporter: Reporter) -> bytes:
-        held_out = None
-        if isinstance(store, TwoSplitStore):
-            held_out = store.validation
-            store = store.training
+    def _perform(
+        self, rank: int, device: Device, stores: list[RowStore], reporter: Reporter
+    ) -> bytes:
+        store, *held_out = stores
         log.debug("Rank %d has %d rows, %d bytes on disk", rank, store.rows, store.spilled_bytes)
         own = asdict(self._describe(rank, device, store))
-        own["validation_rows"] = held_out.rows if held_out else 0
+        own["validation_rows"] = sum(each.rows for each in held_out)
         gathered: list[Any] = reporter.all_gather(own, self.options.workers)
         peers = [Peer(**facts) for facts in gathered]
         if not self.options.share_gpus:
             placement.require_distinct_gpus(peers)
-        context = RankContext(rank, peers, device, store, reporter, self.options.timeout, held_out)
+        context = RankContext(
+            rank, peers, device, stores, reporter, self.options.timeout, self.intake.even_out
+        )
         pickled = io.BytesIO()
         _HostOnlyPickler(pickled).dump(self.work(context))  # type: ignore[no-untyped-call]
         if pickled.tell() > MAX_RESULT_BYTES:
@@ -133,10 +134,23 @@ class Rank:
         return Peer(host, socket.gethostname(), device.uuid, on_wsl(), store.rows, shapes, port)
 
 
-def _noting(batches: Iterator[pa.RecordBatch], reporter: Reporter) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        reporter.note_activity()
-        yield batch
+@contextlib.contextmanager
+def _stores(intake: Intake, budget: int) -> Iterator[list[RowStore]]:
+    """One for training, and one for validation if there are such rows."""
+    schema, budgets = intake.schema, [budget]
+    if intake.with_validation:
+        schema, budgets = schema.remove(len(schema) - 1), [budget - budget // 4, budget // 4]
+    with contextlib.ExitStack() as held:
+        yield [held.enter_context(contextlib.closing(RowStore(schema, each))) for each in budgets]
+
+
+def _keep(stores: list[RowStore], position: int, block: pa.RecordBatch) -> None:
+    if len(stores) == 1:
+        return stores[0].add(position, block)
+    validates, rows = block.columns[-1], block.select(range(block.num_columns - 1))
+    for store, chosen in zip(stores, (pc.invert(validates), validates), strict=True):
+        if chosen.true_count:
+            store.add(position, rows.filter(chosen) if chosen.false_count else rows)
 
 
 def _diagnosed(error: BaseException) -> tuple[GpuFailedError | None, str]:
