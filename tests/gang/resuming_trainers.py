@@ -110,7 +110,7 @@ def accelerate(ctx, folder, resuming):
         skips = resuming and epoch == 1
         for batch in accelerate.skip_first_batches(loader, 2) if skips else loader:
             seen.append(batch["id"].tolist())
-            if len(seen) == 7 and not resuming:
+            if len(seen) == len(loader) + 2 and not resuming:
                 accelerator.save_state(str(folder))
     return seen
 
@@ -135,7 +135,7 @@ def train_all(ctx, folder):
     ctx.init_torch()
     return {
         trainer.__name__: trainer(ctx, folder / trainer.__name__, resuming)
-        for trainer in (plain_loader, accelerate, lightning, transformers)
+        for trainer in (accelerate, plain_loader, lightning, transformers)
     }
 
 
