@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import boosting
+import ranks
 import tasks
 import tensors
 from bench import Bench
@@ -18,6 +19,7 @@ SECTIONS = {
     "packing": boosting.packing,
     "tuning": boosting.tuning,
     "tensors": tensors.predict,
+    "ranks": ranks.first_batch,
     "failures": tasks.failures,
     "memory": boosting.memory,
     "tasks": tasks.overhead,

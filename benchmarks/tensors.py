@@ -15,7 +15,7 @@ ROWS_PER_GROUP = 32
 
 def images(bench):
     folder, size = bench.folder / "images", int(np.prod(SHAPE))
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     pixels = np.random.default_rng(0).random(ROWS_PER_GROUP * size, dtype="f4")
     group = pa.table(
         {"image": pa.ListArray.from_arrays(np.arange(ROWS_PER_GROUP + 1) * size, pixels)}

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from spark_gpu_bind.data.protocols import HostArray
 from spark_gpu_bind.errors import DataError
 
 Shape = tuple[int, ...]
-Allocate = Callable[[Shape, Any], NDArray[Any]]
+Allocate = Callable[[Shape, DTypeLike], HostArray]
 _FLOATS = {"halffloat": "float16", "float": "float32"}
 _BYTES_PER_THREAD = 32 << 20
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
@@ -28,7 +29,7 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def numeric_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
+def numeric_dtype(kind: pa.DataType) -> np.dtype[np.generic] | None:
     """The NumPy type of a column's elements; None if they are not numbers."""
     if is_list(kind):
         return numeric_dtype(kind.value_type)
@@ -59,7 +60,7 @@ def to_numpy(
     column: pa.ChunkedArray,
     name: str,
     shape: Shape | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     allocate: Allocate = np.empty,
 ) -> NDArray[Any]:
     """One copy, into memory from `allocate`. Nulls become NaN."""
@@ -69,12 +70,14 @@ def to_numpy(
         if is_list(column.type) or is_vector(column.type):
             raise DataError(f"Column {name!r} is null throughout a batch. Filter out its nulls.")
         shape = ()
-    target = allocate((len(column), *shape), dtype or numeric_dtype(column.type))
+    target: NDArray[Any] = allocate(
+        (len(column), *shape), dtype or numeric_dtype(column.type) or float
+    )
     fill(target, column, name)
     return target
 
 
-def fill(target: NDArray[Any], column: pa.ChunkedArray, name: str) -> None:
+def fill(target: HostArray, column: pa.ChunkedArray, name: str) -> None:
     chunks = [chunk for chunk in column.chunks if len(chunk)]
     parts = np.split(target, np.cumsum([len(chunk) for chunk in chunks[:-1]], dtype=int))
     threads = min(target.nbytes // _BYTES_PER_THREAD, len(os.sched_getaffinity(0)))
@@ -85,7 +88,7 @@ def fill(target: NDArray[Any], column: pa.ChunkedArray, name: str) -> None:
         list(pool.map(_fill, parts, chunks, repeat(name)))
 
 
-def _fill(target: NDArray[Any], array: pa.Array, name: str) -> None:
+def _fill(target: HostArray, array: pa.Array, name: str) -> None:
     if array.null_count and target.dtype.kind != "f":
         raise DataError(
             f"Column {name!r} has nulls, which {target.dtype} cannot hold. Filter or fill them, "
@@ -110,7 +113,7 @@ def _fill(target: NDArray[Any], array: pa.Array, name: str) -> None:
         target[...] = array.to_numpy(zero_copy_only=False)
 
 
-def _fill_vectors(target: NDArray[Any], array: pa.Array, name: str) -> None:
+def _fill_vectors(target: HostArray, array: pa.Array, name: str) -> None:
     if pc.min(array.field("type")).as_py() == 1:  # all dense
         _fill(target, array.field("values"), name)
         return
@@ -119,7 +122,7 @@ def _fill_vectors(target: NDArray[Any], array: pa.Array, name: str) -> None:
     target[entries.rows, entries.columns] = entries.values
 
 
-def require_length(lengths: NDArray[Any], expected: int, name: str) -> None:
+def require_length(lengths: NDArray[np.integer], expected: int, name: str) -> None:
     if (wrong := lengths[lengths != expected]).size:
         raise DataError(
             f"Column {name!r} has rows of length {int(wrong[0])} where {expected} is expected. "
@@ -127,15 +130,15 @@ def require_length(lengths: NDArray[Any], expected: int, name: str) -> None:
         )
 
 
-def _vector_sizes(array: pa.Array) -> NDArray[Any]:
+def _vector_sizes(array: pa.Array) -> NDArray[np.integer]:
     stored = pc.list_value_length(array.field("values"))
     return np.asarray(pc.if_else(pc.equal(array.field("type"), 1), stored, array.field("size")))
 
 
 class Entries(NamedTuple):
-    rows: NDArray[Any]
-    columns: NDArray[Any]
-    values: NDArray[Any]
+    rows: NDArray[np.intp]
+    columns: NDArray[np.intp]
+    values: NDArray[np.float32]
 
 
 def nonzero_entries(array: pa.Array, width: int, name: str) -> Entries:

@@ -6,17 +6,19 @@ import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, TypeGuard, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding import assignment
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import arrays
+from spark_gpu_bind.data.protocols import Array, CupyArray, Event, HostArray, Tensor
 from spark_gpu_bind.errors import DataError, DeviceMismatchError, NoGpuError, SettingError
 
 Format = Literal["torch", "cupy", "numpy"]
@@ -26,10 +28,10 @@ FORMATS: tuple[Format, ...] = get_args(Format)
 class Ragged(NamedTuple):
     """Rows of several lengths, end to end, so that one copy takes them to the device."""
 
-    values: NDArray[Any]
+    values: HostArray
     lengths: list[int | None]  # None for a null row
 
-    def rows(self, values: Any = None) -> list[Any]:
+    def rows(self, values: Array | None = None) -> list[Array | None]:
         """An array for each row, as views of `values`, which may be a copy on a device."""
         values = self.values if values is None else values
         ends = zip(self.lengths, accumulate(n or 0 for n in self.lengths), strict=True)
@@ -40,11 +42,11 @@ class Ragged(NamedTuple):
 class Uploading:
     """A copy to the device that runs beside the model, on a stream of its own."""
 
-    array: Any
-    host: NDArray[Any]
-    arrival: Any  # a CUDA event
+    array: Array
+    host: HostArray
+    arrival: Event
 
-    def finished(self) -> Any:
+    def finished(self) -> Array:
         self.arrival.synchronize()
         return self.array
 
@@ -53,11 +55,11 @@ class Uploading:
             self.finished()  # neither end's memory may be reused before that
 
 
-Staged = NDArray[Any] | Ragged | Uploading | list[object]
+Staged = HostArray | Ragged | Uploading | list[object]
 _NESTING = (np.ndarray, list)
 
 
-def fits_a_device(value: object) -> TypeGuard[NDArray[Any]]:
+def fits_a_device(value: object) -> TypeGuard[HostArray]:
     """Numbers do. No device's library has masks, so a masked array stays on the host."""
     if not isinstance(value, np.ndarray) or isinstance(value, np.ma.MaskedArray):
         return False
@@ -78,7 +80,7 @@ def _of_its_own_shape(elements: pa.Array | None, name: str) -> object:
     return np.array(parts, arrays.numeric_dtype(elements.type))
 
 
-def import_library(name: str, remedy: str) -> Any:
+def import_library(name: str, remedy: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -90,13 +92,13 @@ def import_library(name: str, remedy: str) -> Any:
 class NumpyFormat:
     """Arrays stay on the host; the other formats build on this one."""
 
-    library: Any = np
+    library: ModuleType = np
 
     def __init__(self, device: Device) -> None:
         self.device = device
         self._pin = device.is_gpu and settings.load().pinned_memory
 
-    def staging(self, shape: arrays.Shape, dtype: DTypeLike) -> NDArray[Any]:
+    def staging(self, shape: arrays.Shape, dtype: DTypeLike) -> HostArray:
         """Host memory to gather a batch in: pinned and reused, where the host allows it."""
         if self._pin and all(shape):
             try:
@@ -105,7 +107,7 @@ class NumpyFormat:
                 self._pin = False  # only slower: WSL2 and some containers limit pinned memory
         return np.empty(shape, dtype)
 
-    def _pinned(self, shape: arrays.Shape, dtype: DTypeLike) -> NDArray[Any]:
+    def _pinned(self, shape: arrays.Shape, dtype: DTypeLike) -> HostArray:
         return np.empty(shape, dtype)
 
     def stage(
@@ -145,14 +147,15 @@ class NumpyFormat:
 
     def start_upload(self, staged: Staged) -> Staged:
         """Something for `upload`, whose copy to a GPU is under way if it is a plain array."""
-        plain = fits_a_device(staged) and staged.size and staged.flags.c_contiguous
-        return self._start_upload(staged) if plain and self._pin else staged
+        if self._pin and fits_a_device(staged) and staged.size and staged.flags.c_contiguous:
+            return self._start_upload(staged)
+        return staged
 
-    def _upload(self, host: NDArray[Any]) -> Any:
+    def _upload(self, host: HostArray) -> Array:
         return host
 
-    def _start_upload(self, host: Any) -> Staged:
-        return np.asarray(host)
+    def _start_upload(self, host: HostArray) -> Staged:
+        return host
 
 
 class CupyFormat(NumpyFormat):
@@ -164,15 +167,15 @@ class CupyFormat(NumpyFormat):
             "cupy", "Install spark-gpu-bind's cu12 or cu13 extra, or pass device='cpu'."
         )
 
-    def _pinned(self, shape: arrays.Shape, dtype: DTypeLike) -> NDArray[Any]:
+    def _pinned(self, shape: arrays.Shape, dtype: DTypeLike) -> HostArray:
         size = int(np.prod(shape))
         memory = self.library.cuda.alloc_pinned_memory(size * np.dtype(dtype).itemsize)
         return np.frombuffer(memory, dtype, size).reshape(shape)
 
-    def _upload(self, host: NDArray[Any]) -> Any:
+    def _upload(self, host: HostArray) -> Array:
         with self.library.cuda.Device(self.device.ordinal):
             order = "C" if host.flags.c_contiguous else "F"
-            array = self.library.empty(host.shape, host.dtype, order)
+            array: CupyArray = self.library.empty(host.shape, host.dtype, order)
             if host.size:
                 array.set(host)
             return array
@@ -181,7 +184,7 @@ class CupyFormat(NumpyFormat):
     def _copies(self) -> Any:
         return self.library.cuda.Stream(non_blocking=True)
 
-    def _start_upload(self, host: Any) -> Uploading:
+    def _start_upload(self, host: HostArray) -> Uploading:
         with self.library.cuda.Device(self.device.ordinal):
             array = self.library.empty(host.shape, host.dtype)
             # Work that is still queued may use the memory that the pool has just handed out.
@@ -200,26 +203,25 @@ class TorchFormat(NumpyFormat):
                 "build that the driver supports, or pass device='cpu'."
             )
 
-    def _pinned(self, shape: arrays.Shape, dtype: DTypeLike) -> NDArray[Any]:
+    def _pinned(self, shape: arrays.Shape, dtype: DTypeLike) -> HostArray:
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         memory = self.library.empty(size, dtype=self.library.uint8, pin_memory=True)
         return np.asarray(memory.numpy().view(dtype).reshape(shape))
 
-    def _upload(self, host: NDArray[Any]) -> Any:
+    def _upload(self, host: HostArray) -> Array:
         return self._tensor(host).to(str(self.device))
 
-    def _tensor(self, host: NDArray[Any]) -> Any:
+    def _tensor(self, host: HostArray) -> Tensor:
         """Undoes `as_bits`."""
-        if names := host.dtype.names:
-            kind = getattr(self.library, names[0].removeprefix("torch."))
-            return self.library.from_numpy(host[names[0]]).view(kind)
-        return self.library.from_numpy(host)
+        (name,) = host.dtype.names or ("",)
+        tensor: Tensor = self.library.from_numpy(host.view(f"i{host.itemsize}") if name else host)
+        return tensor.view(getattr(self.library, name.removeprefix("torch."))) if name else tensor
 
     @functools.cached_property
     def _copies(self) -> Any:
         return self.library.cuda.Stream(str(self.device))
 
-    def _start_upload(self, host: Any) -> Uploading:
+    def _start_upload(self, host: HostArray) -> Uploading:
         source = self._tensor(host)
         array = self.library.empty_like(source, device=str(self.device))
         # Work that is still queued may use the memory that the pool has just handed out.
@@ -238,17 +240,17 @@ def open_format(name: str, device: Device) -> NumpyFormat:
     return kinds[format_named(name)](device)
 
 
-def location(value: Any) -> str | None:
+def location(value: object) -> str | None:
     """Where a tensor or a CuPy array lives, as "cuda:0" or "cpu". None for plain host values."""
     if isinstance(value, type | np.ndarray):
         return None
     device = getattr(value, "device", None)
-    if type(value).__module__.startswith("cupy") and hasattr(device, "id"):
-        return f"cuda:{value.device.id}"
+    if type(value).__module__.startswith("cupy") and device is not None and hasattr(device, "id"):
+        return f"cuda:{device.id}"
     return str(device) if type(device).__module__ == "torch" else None
 
 
-def require_on(device: Device, value: Any, what: str, remedy: str) -> None:
+def require_on(device: Device, value: object, what: str, remedy: str) -> None:
     if (actual := location(value)) not in (None, str(device)):
         owner = f"{device} ({device.uuid})" if device.is_gpu else "cpu"
         raise DeviceMismatchError(
@@ -256,14 +258,14 @@ def require_on(device: Device, value: Any, what: str, remedy: str) -> None:
         )
 
 
-def require_within_task(device: Device, value: Any, what: str, remedy: str) -> None:
+def require_within_task(device: Device, value: object, what: str, remedy: str) -> None:
     """As `require_on`, for a model that may span all of the task's GPUs."""
     bound = assignment.current() if device.is_gpu else None
     if location(value) not in (bound.devices if bound else ()):
         require_on(device, value, what, remedy)
 
 
-def as_bits(tensor: Any) -> NDArray[Any]:
+def as_bits(tensor: Tensor) -> HostArray:
     """A host tensor whose type NumPy lacks, as records whose one field has that type's name."""
     kind = np.dtype([(str(tensor.dtype), f"i{tensor.element_size()}")])
     raw = getattr(importlib.import_module("torch"), f"int{8 * kind.itemsize}")

@@ -6,7 +6,6 @@ all a rank's data, which Spark 3.5 and 4.0 cannot hold past 2 GiB.
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -60,7 +59,7 @@ def joined(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBa
         )
 
 
-def _runs(batch: pa.RecordBatch) -> Iterator[tuple[int, int, int, NDArray[Any]]]:
+def _runs(batch: pa.RecordBatch) -> Iterator[tuple[int, int, int, NDArray[np.uint8]]]:
     """Neighbouring pieces of one block as one, so that they are copied at once."""
     positions, sizes, starts = (batch[name].to_numpy() for name in ("position", "size", "start"))
     pieces = batch["piece"]

@@ -5,8 +5,6 @@ and then its long values. An array is its length, a bit for each null, and then 
 word of a long value holds its offset from the struct or array, and its size.
 """
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -35,7 +33,9 @@ def can_decode(kind: T.DataType) -> bool:
     return isinstance(kind, _PLAIN)
 
 
-def decode(data: Any, starts: Numbers, schema: pa.Schema, zone: str = "UTC") -> pa.RecordBatch:
+def decode(
+    data: pa.Buffer, starts: Numbers, schema: pa.Schema, zone: str = "UTC"
+) -> pa.RecordBatch:
     """Copies the rows that begin at the byte offsets `starts` out of the buffer `data`."""
     step = _alike(starts[1:] - starts[:-1])
     even = isinstance(step, int) and step > 0
@@ -51,12 +51,16 @@ def _width(kind: pa.DataType) -> int:
     return max(int(kind.bit_width) // 8, 1) if pa.types.is_primitive(kind) else 0
 
 
-def _bitmap(flags: NDArray[Any]) -> pa.Buffer:
+def _bitmap(flags: Flags | NDArray[np.signedinteger]) -> pa.Buffer:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
-def _alike(values: Numbers) -> Sizes:
-    return int(values[0]) if len(values) and (values == values[0]).all() else values
+def _alike(values: NDArray[np.signedinteger]) -> Sizes:
+    return (
+        int(values[0])
+        if len(values) and (values == values[0]).all()
+        else values.astype(np.int64, copy=False)
+    )
 
 
 def _each(starts: Starts) -> Numbers:
@@ -133,7 +137,11 @@ class _Decoder:
         return self._words[starts >> 3]
 
     def _column(
-        self, kind: pa.DataType, slots: NDArray[Any], owners: Starts, nulls: Flags | None
+        self,
+        kind: pa.DataType,
+        slots: NDArray[np.signedinteger],
+        owners: Starts,
+        nulls: Flags | None,
     ) -> pa.Array:
         if _width(kind):
             if pa.types.is_decimal(kind):

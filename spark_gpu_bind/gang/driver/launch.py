@@ -6,10 +6,12 @@ import queue
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import pyarrow as pa
+from pyspark import RDD
 from pyspark.resource import ResourceProfile
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame, Row, SparkSession
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.data.sources import delivery
@@ -20,9 +22,7 @@ from spark_gpu_bind.gang.channel import Server
 from spark_gpu_bind.gang.driver.monitor import Monitor
 from spark_gpu_bind.gang.driver.rendezvous import Rendezvous
 from spark_gpu_bind.gang.driver.spark_errors import explained, found_by_spark
-from spark_gpu_bind.gang.options import (
-    GangOptions,
-)
+from spark_gpu_bind.gang.options import GangOptions
 from spark_gpu_bind.gang.rank.context import RankContext
 from spark_gpu_bind.gang.rank.task import RESULTS, Rank
 from spark_gpu_bind.spark.version import spark_version
@@ -74,11 +74,13 @@ def launch(
     return [pickle.loads(result) for _, result in sorted(results, key=lambda row: row[0])]
 
 
-def _barrier_stage(partitions: DataFrame, rank: Rank, profile: ResourceProfile | None) -> Any:
-    def run_rank(batches: Iterator[Any]) -> Iterator[Any]:
+def _barrier_stage(
+    partitions: DataFrame, rank: Rank, profile: ResourceProfile | None
+) -> "DataFrame | RDD[Row]":
+    def run_rank(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         return rank.run(batches)
 
-    stage: Any = partitions.mapInArrow
+    stage = partitions.mapInArrow
     if profile is None:
         return stage(run_rank, RESULTS, barrier=True)
     if spark_version() >= (4, 0):
@@ -87,8 +89,8 @@ def _barrier_stage(partitions: DataFrame, rank: Rank, profile: ResourceProfile |
 
 
 def _supervise(
-    job: BackgroundJob[list[Any]], server: Server, monitor: Monitor, rendezvous: Rendezvous
-) -> list[Any]:
+    job: BackgroundJob[list[Row]], server: Server, monitor: Monitor, rendezvous: Rendezvous
+) -> list[Row]:
     ended = None
     while True:
         with contextlib.suppress(queue.Empty):
