@@ -116,7 +116,7 @@ def test_ranks_get_sparks_arrays_with_their_nulls(spark, folder, workers):
     frame = with_array(PLANS["joined"](spark.read.parquet(str(folder / "parquet"))))
     store = spark._jsparkSession.sharedState().statusStore()
     before = store.executionsCount()
-    got = delivered(frame, workers)
+    got = delivered(frame, workers, balance=False)
     spark.sparkContext._jsc.sc().listenerBus().waitUntilEmpty()
     queries = store.executionsList(before, 99)
     plans = [queries.apply(n).physicalPlanDescription() for n in range(queries.size())]
@@ -176,7 +176,7 @@ def test_a_join_that_leaves_the_partition_column_unread_is_packed(spark, tmp_pat
     both = spark.read.parquet(folder).join(F.broadcast(small), "id", "left")
     frame = with_array(both, [*names, "extra"])
     assert_a_model_sees_sparks_arrays(frame)
-    assert len(delivered(frame, 1)[0]) == 60
+    assert len(delivered(frame, 1, balance=False)[0]) == 60
 
 
 def test_other_plans_and_other_queries_are_left_as_spark_made_them(spark, folder):

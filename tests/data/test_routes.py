@@ -155,7 +155,12 @@ def test_a_retried_input_task_gives_a_rank_its_rows_once(spark):
         return number
 
     frame = spark.range(0, 6000, 1, 1).select(failing_once("id").alias("id")).selectExpr("id", WIDE)
-    ids = sgb.run(lambda ctx: next(ctx.batches(9999, "numpy"))["id"].tolist(), frame, device="cpu", balance=False)
+    ids = sgb.run(
+        lambda ctx: next(ctx.batches(9999, "numpy"))["id"].tolist(),
+        frame,
+        device="cpu",
+        balance=False,
+    )
     assert ids == [list(range(6000))]
 
 

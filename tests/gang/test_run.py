@@ -168,7 +168,9 @@ def test_batches_have_a_length_and_can_be_taken_again(spark):
         lengths = len(shuffled), len(ctx.batches(4, "numpy", epochs=3))
         return lengths, ids(shuffled), ids(shuffled), peeked, ids(plain), next(plain, "spent")
 
-    ((lengths, first, second, peeked, again, last),) = sgb.run(consume, spark.range(0, 30, 1, 1), balance=False)
+    ((lengths, first, second, peeked, again, last),) = sgb.run(
+        consume, spark.range(0, 30, 1, 1), balance=False
+    )
     assert lengths == (8, 24) and last == "spent"
     assert first != second
     assert sorted(first) == sorted(second) == peeked == again == list(range(30))

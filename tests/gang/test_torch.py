@@ -60,7 +60,7 @@ def test_a_module_and_ragged_tensors_come_back_without_a_warning(spark):
         return result
 
     table = spark.range(0, 2, 1, 1).selectExpr("sequence(0, id) ids")
-    ((module, ids),) = sgb.run(train, table, device="cpu")
+    ((module, ids),) = sgb.run(train, table, device="cpu", balance=False)
     assert module.weight.shape == (1, 2)
     assert [(type(row).__name__, row.tolist()) for row in ids] == [
         ("Tensor", [0]),
