@@ -64,6 +64,11 @@ def test_a_model_can_be_pointed_at_other_columns_but_not_retrained():
         XGBModel.load(RELEASED / "binary").setFeaturesCol("v")
 
 
+def test_the_driver_needs_no_xgboost():
+    code = "import sys; from spark_gpu_bind.xgboost import *; print('xgboost' in sys.modules)"
+    assert python(code).stdout.strip() == "False"
+
+
 def test_names_that_xgboost_refuses_stay_distinct():
     assert allowed_names(["a[0]", "a(0)", "a<"]) == ["a(0)", "a(0)_", "a_"]
 

@@ -11,6 +11,7 @@ import re
 import uuid
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pyspark.sql import SparkSession
 
@@ -22,13 +23,20 @@ from spark_gpu_bind.storage.systems import explaining
 from spark_gpu_bind.storage.whole import WholeFolder
 from spark_gpu_bind.xgboost.fit import old_checkpoints
 from spark_gpu_bind.xgboost.fit.inputs import Inputs
-from spark_gpu_bind.xgboost.fit.resuming import BoosterCheckpoint
 from spark_gpu_bind.xgboost.fit.values import FitValues
 
 log = logs.logger(__name__)
 _BOOSTER = "booster.ubj"
 _FORMAT_1 = "format 1"  # in place of a job's id
 _NAME = re.compile(r"(?P<key>\w+)-(?P<job>\w+)(-\d+(?P<digest>-\w+)?\.checkpoint|\.failed)")
+
+
+class BoosterCheckpoint(NamedTuple):
+    """A job's newest state. `failed` is false if the job is running, or its driver was killed."""
+
+    job: str
+    data: bytes
+    failed: bool
 
 
 class FitCheckpoints:

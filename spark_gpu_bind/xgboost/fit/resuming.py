@@ -4,35 +4,27 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+from xgboost import Booster
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.errors import ModelFileError
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.schema import Feature
+from spark_gpu_bind.xgboost.fit.checkpoints import BoosterCheckpoint
 from spark_gpu_bind.xgboost.fit.rounds import STATE_ATTRIBUTE, FitState, has_stopped
 from spark_gpu_bind.xgboost.fit.statistics import Findings
 from spark_gpu_bind.xgboost.fit.values import FitValues
 from spark_gpu_bind.xgboost.saved.description import Label
 
-if TYPE_CHECKING:
-    from xgboost import Booster
-
 log = logs.logger(__name__)
-
-
-class BoosterCheckpoint(NamedTuple):
-    """A job's newest state. `failed` is false if the job is running, or its driver was killed."""
-
-    job: str
-    data: bytes
-    failed: bool
 
 
 class Start(NamedTuple):
     """`superseded` are the other jobs that were doing this very fit."""
 
-    booster: "Booster | None"
+    booster: Booster | None
     state: FitState
     superseded: list[str]
 
@@ -84,7 +76,7 @@ def choose_start(
     return Start(booster, replace(state, rows=fresh[0].rows), superseded)
 
 
-def _opened(saved: bytes) -> tuple["Booster", FitState]:
+def _opened(saved: bytes) -> tuple[Booster, FitState]:
     booster = library.load_for_category_codes(saved)
     state = booster.attr(STATE_ATTRIBUTE)
     booster.set_attr(**{STATE_ATTRIBUTE: None}, best_iteration=None, best_score=None)

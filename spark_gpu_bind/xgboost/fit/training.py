@@ -13,8 +13,8 @@ from spark_gpu_bind.xgboost.features.encoder import Encoder
 from spark_gpu_bind.xgboost.features.roles import LABEL, VALIDATION
 from spark_gpu_bind.xgboost.features.schema import Feature, with_zeros_known
 from spark_gpu_bind.xgboost.fit import communicator, gpu_memory
+from spark_gpu_bind.xgboost.fit.checkpoints import BoosterCheckpoint
 from spark_gpu_bind.xgboost.fit.checksum import checksum, checksum_by_column
-from spark_gpu_bind.xgboost.fit.resuming import BoosterCheckpoint
 from spark_gpu_bind.xgboost.fit.sharing import MATRIX_PARAMETERS, PickledAlone, matrix_key
 from spark_gpu_bind.xgboost.fit.statistics import Findings, RowStatistics
 from spark_gpu_bind.xgboost.fit.values import FitValues
