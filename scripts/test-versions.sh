@@ -36,17 +36,22 @@ for requirement in "$@"; do
     *) marker=xgboost_versions ;;
     esac
     left_out='hardware or cluster or torch' files=tests
-    if [ -z "${THOROUGH:-}" ]; then
+    case "${THOROUGH:+every test of }$requirement" in
+    pyspark==4.*) # between the oldest and the newest: the hook's protocol, and that our Java fits
+        files=tests/executor/test_hook.py
+        ;;
+    pyspark*) # without the files that start a cluster for a test or two
         left_out="$left_out or thorough"
-        # The Sparks between the oldest and the newest differ from both in the hook's protocol,
-        # and in the classes that our Java uses.
-        case "$requirement" in
-        pyspark==4.*) files='tests/executor/test_hook.py tests/data/test_packing.py' ;;
-        esac
-    fi
+        for name in executor/test_failed_gpus inference/test_bad_rows inference/test_model_life \
+            inference/test_predict_udf; do
+            files="$files --ignore tests/$name.py"
+        done
+        ;;
+    xgboost*) left_out="$left_out or thorough" ;;
+    esac
     echo "== $requirement"
     path=$(realpath "$folder")
-    if [ "$files" = tests ]; then # the archive costs more than it saves for a few JVMs
+    if [ ! -f "$files" ]; then # for one file, the archive costs more than it saves
         PYTHONPATH=$path "$VENV/bin/python" scripts/share-classes.py || failed="$failed $requirement"
     fi
     PYTHONPATH=$path "$VENV/bin/python" -m pytest -q $files -m "$marker and not ($left_out)" \

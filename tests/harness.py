@@ -36,6 +36,11 @@ socket.sethostname("localhost")
 """
 
 
+def thorough(*values):
+    """A further case of a parametrized test, which only `make test-thorough` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def xgboost_before(*version):
     import xgboost
 

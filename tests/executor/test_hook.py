@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from generated import assert_routes_agree, random_table
 from harness import (
     LISTENING,
     PRINT_GPU,
@@ -231,6 +232,21 @@ def test_a_python_data_source_reads_on_its_gpu(spark):
 
     spark.dataSource.register(Placement)
     assert [row[0] for row in spark.read.format("Placement").load().collect()] == [True] * 4
+
+
+@pytest.mark.versions
+@pytest.mark.thorough
+def test_the_java_parts_fit_this_spark(spark, tmp_path):
+    """CI runs this file alone on the Sparks in between, and tests/data on the other two."""
+    random_table(spark, 7, rows=300).write.parquet(path := str(tmp_path / "table"))
+    floats = F.array(*[F.col("id").cast("float")] * 9)
+    table = spark.read.parquet(path).withColumn("x", floats)
+    assert_routes_agree(table, ["id", "x"])
+    echo = sgb.predict_udf(lambda _: lambda x: x, "array<float>", "numpy", device="cpu")
+    scored = table.select("id", echo("x"))
+    assert dict(scored.collect()) == {id: [id] * 9 for id in range(300)}
+    plan = scored._jdf.queryExecution().executedPlan().toString()
+    assert "scorer_result" in plan and "PackColumns" in plan
 
 
 def test_two_workers_of_one_task_get_an_explanation_if_both_need_the_gpu(spark):

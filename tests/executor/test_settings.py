@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PRINT_GPU, each_rank, each_task, gone, started, workers_inherit
+from harness import PRINT_GPU, each_rank, each_task, gone, started, thorough, workers_inherit
 from pyspark import TaskContext
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 
@@ -101,8 +101,10 @@ def test_an_empty_address_is_refused_before_user_code(spark, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("style", ["uuid", "index"])
-@pytest.mark.parametrize("nvml", [True, False])
+@pytest.mark.parametrize(
+    ("style", "nvml"),
+    [("uuid", False), ("index", True), thorough("uuid", True), thorough("index", False)],
+)
 def test_mixed_cards_follow_nvidia_smi_even_without_nvml(spark, tmp_path, style, nvml):
     machine = SimulatedMachine(tmp_path, 3, speeds=[1, 2, 3], nvml=nvml)
     with workers_inherit(

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scoring
-from harness import each_task, eventually, gone, python, run, started, workers_inherit
+from harness import each_task, eventually, gone, python, run, started, thorough, workers_inherit
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
@@ -68,8 +68,14 @@ def test_load_and_the_model_run_on_the_main_thread(spark, shared):
     assert first(spark, sgb.predict_udf(load, "long", "numpy", shared=shared)) == 7
 
 
-@either_way
-@pytest.mark.parametrize("end", ["idles out", "is dropped", "is asked to end", "is killed"])
+@pytest.mark.parametrize(
+    ("end", "shared"),
+    [
+        *[("idles out", False), ("is dropped", False), thorough("is asked to end", False)],
+        *[thorough("idles out", True), thorough("is dropped", True), ("is asked to end", True)],
+        *[("is killed", False), ("is killed", True)],
+    ],
+)
 def test_a_models_processes_end_with_it(spark, tmp_path, shared, end):
     setting = {"idles out": {"SPARK_GPU_BIND_IDLE_SECONDS": "1"}}.get(
         end, {"SPARK_GPU_BIND_CACHE_SIZE": "1"}
@@ -165,7 +171,7 @@ def test_a_model_ends_only_its_own_among_a_workers_children(spark, tmp_path):
         os.kill(pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("hang", ["in Python", "with Python's lock", "in load"])
+@pytest.mark.parametrize("hang", [thorough("in Python"), "with Python's lock", "in load"])
 def test_after_a_cancel_the_next_job_does_not_wait_for_a_hung_model(spark, tmp_path, hang):
     def stuck(_):
         (tmp_path / f"{os.getpid()} {holder(1)}").touch()

@@ -1,7 +1,7 @@
 """Each row that reaches a scorer is scored once, whatever the query does around it."""
 
 import pytest
-from harness import setting_of
+from harness import setting_of, thorough
 from plans import AFTER, Sampler, assert_scored_once, in_sql, random_steps
 from pyspark.sql import functions as F
 
@@ -51,13 +51,7 @@ def plan_of(frame):
 
 @pytest.mark.parametrize(
     "seed",
-    [
-        *range(len(AFTER)),
-        *(
-            pytest.param(n, marks=[pytest.mark.slow, pytest.mark.thorough])
-            for n in range(len(AFTER), 200)
-        ),
-    ],
+    [*range(len(AFTER)), *map(thorough, range(len(AFTER), 200))],
 )
 def test_a_random_query_gives_what_it_gives_on_stored_results(spark, table, sampler, seed):
     with setting_of(spark, ADAPTIVE, (seed + seed // len(AFTER)) % 2 == 0):

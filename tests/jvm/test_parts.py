@@ -5,7 +5,7 @@ import sys
 import textwrap
 
 import pytest
-from harness import ROOT, last_json, python, run
+from harness import ROOT, last_json, python, run, thorough
 
 pytestmark = pytest.mark.slow
 JOB = """
@@ -48,7 +48,7 @@ compiler.build_jar = build_jar
     ("name", "method", "working", "told"),
     [
         ("RowSender", "getSizeInBytes", ["scorer_result"], None),
-        ("Pruning", "containsPattern", ["mapped_rows"], "nondeterministic"),
+        thorough("Pruning", "containsPattern", ["mapped_rows"], "nondeterministic"),
     ],
 )
 def test_a_part_that_does_not_link_is_off_and_the_others_work(

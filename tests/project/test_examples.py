@@ -1,4 +1,4 @@
-"""The last four examples download a small pretrained model from the Hugging Face hub."""
+"""The examples, on one cluster. The last four download a small model from the Hugging Face hub."""
 
 from pathlib import Path
 
@@ -9,14 +9,14 @@ from harness import example
 import spark_gpu_bind as sgb
 from spark_gpu_bind.testing import touch_gpu
 
+pytestmark = pytest.mark.torch
 
-@pytest.mark.torch
+
 def test_ddp_training(spark):
     first, second = example("ddp_training").main(spark, device="cpu")
     assert first == second == pytest.approx([3, -1], abs=0.01)
 
 
-@pytest.mark.torch
 def test_embeddings(spark):
     first, same_words, other = np.array(example("embeddings").main(spark, device="cpu"))
     assert first @ same_words == pytest.approx(1) and first @ other < 0.9
@@ -34,14 +34,12 @@ def test_xgboost_by_hand(spark):
     assert first == second < 0.02
 
 
-@pytest.mark.torch
 def test_sentence_embeddings(spark):
     *vectors, absent = example("sentence_embeddings").main(spark, device="cpu")
     cat, kitten, rates = np.array(vectors)
     assert absent is None and cat.shape == (384,) and cat @ kitten > 0.5 > 0.2 > cat @ rates
 
 
-@pytest.mark.torch
 def test_image_classifier(spark, tmp_path):
     from sklearn import datasets
 
@@ -53,12 +51,10 @@ def test_image_classifier(spark, tmp_path):
     assert (whole.label, whole.error) == ("bell cote, bell cot", None)
 
 
-@pytest.mark.torch
 def test_text_generation(spark):
     president, count = example("text_generation").main(spark, device="cpu")
     assert president.startswith(" States") and count == " 7, 8"
 
 
-@pytest.mark.torch
 def test_fine_tuning(spark, tmp_path):
     assert example("fine_tuning").main(spark, str(tmp_path), device="cpu") == [0, 1]
