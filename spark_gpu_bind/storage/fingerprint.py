@@ -7,6 +7,7 @@ of classes. Checkpoints record these digests, so a change to them is a change to
 import contextlib
 import dis
 import hashlib
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -69,19 +70,16 @@ class Walk:
         return enclosing[::-1].index(value)
 
     def code_parts(self, code: types.CodeType) -> list[object]:
-        """From Python 3.13 a class's body holds its line number, so the constants will not do."""
-        steps: list[object] = []
-        for step in dis.get_instructions(code):
-            if step.argval == "__firstlineno__":
-                steps.pop()
-            elif step.opname not in ("NOP", "EXTENDED_ARG"):
-                steps += [step.opname, step.argval]
-        return steps
+        if "__firstlineno__" not in code.co_names:
+            return [code.co_code, code.co_consts, code.co_names]
+        # From Python 3.13, a class's body begins by storing its line number.
+        steps = [(step.opname, step.argval) for step in dis.get_instructions(code)]
+        return [step for step, then in itertools.pairwise(steps) if then[1] != "__firstlineno__"]
 
     def global_names(self, code: types.CodeType) -> set[str]:
         loads = ("LOAD_GLOBAL", "LOAD_NAME")
-        names = {step.argval for step in user_modules.steps_of(code) if step.opname in loads}
-        return names - {"__file__"}
+        steps = (step for each in user_modules.nested(code) for step in dis.get_instructions(each))
+        return {step.argval for step in steps if step.opname in loads} - {"__file__"}
 
     def is_sent_by_name(self, value: type | types.FunctionType) -> bool:
         by_value = cloudpickle.list_registry_pickle_by_value()  # type: ignore[no-untyped-call]

@@ -39,7 +39,10 @@ def code_reached_from(modules: Iterable[str]) -> dict[str, CodeType]:
 
 def imports_of(code: CodeType, package: str) -> Iterator[str]:
     """Every module that the code may import. `from a import b` gives both a and a.b."""
-    steps = list(steps_of(code))
+    importing = (each for each in nested(code) if dis.opmap["IMPORT_NAME"] in each.co_code[::2])
+    steps = [
+        s for each in importing for s in dis.get_instructions(each) if s.opname != "EXTENDED_ARG"
+    ]
     for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":
             with contextlib.suppress(ImportError):  # a relative import, outside any package
@@ -47,12 +50,12 @@ def imports_of(code: CodeType, package: str) -> Iterator[str]:
                 yield from (module, *(f"{module}.{name}" for name in names.argval or ()))
 
 
-def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
-    """Its instructions, and those of the functions and classes in it."""
-    yield from (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of the functions and classes in it."""
+    yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from steps_of(inner)
+            yield from nested(inner)
 
 
 def _users_spec(module: str) -> ModuleSpec | None:
