@@ -143,7 +143,7 @@ def test_one_vs_rest_fits_at_once_with_weights_and_one_checkpoint_dir(engine, tm
     rows += [(Vectors.dense(0), 1.0, 0.0)] * 60  # the majority, if weights were ignored
     table = engine.spark.createDataFrame(rows, ["v", "kind", "w"]).coalesce(1)
     values = {"workers": 1, "checkpoint_dir": tmp_path / "c", "checkpoint_interval": 1}
-    classifier = engine.make(XGBClassifier, **values)
+    classifier = engine.make(XGBClassifier, n_estimators=2, **values)
     columns = {"featuresCol": "v", "labelCol": "kind", "weightCol": "w"}
     at_once = 2 if engine.device == "cpu" else 1
     fitted = OneVsRest(classifier=classifier, parallelism=at_once, **columns).fit(table)

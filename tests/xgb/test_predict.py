@@ -27,7 +27,6 @@ from spark_gpu_bind.xgboost.features.local_rows import LocalRows, Matcher
 from spark_gpu_bind.xgboost.features.local_table import open_table
 from spark_gpu_bind.xgboost.features.schema import Feature
 
-from .released import make
 from .test_released import RELEASED
 from .test_tables import NAMES, row_and_numbers
 
@@ -222,14 +221,6 @@ def test_no_rows_give_the_same_columns(every_type):
     assert (
         model.predict(arrow[:0], **EVERYTHING).schema == model.predict(arrow, **EVERYTHING).schema
     )
-
-
-@pytest.mark.skipif(xgboost_before(3, 1), reason="they were saved by XGBoost 3.4")
-@pytest.mark.parametrize("name", ["binary", "classes", "vectors", "ranker", "adopted"])
-def test_a_released_model_predicts_as_it_transforms(engine, name):
-    model, table = XGBModel.load(RELEASED / name), make.table(engine.spark, 20)
-    frame = pd.DataFrame(table.collect(), columns=table.columns)
-    assert_same_for_few_and_many(model, frame, transformed(model, table))
 
 
 def test_values_are_rounded_as_spark_rounds_them(engine):

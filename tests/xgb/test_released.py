@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import xgboost as xgb
 from harness import xgboost_before
@@ -28,6 +29,12 @@ def spark(engine):
     return engine.spark
 
 
+@pytest.fixture(scope="module")
+def frame(spark):
+    rows = table(spark, 8)
+    return pd.DataFrame(rows.collect(), columns=rows.columns)
+
+
 def assert_predicts_as(name, model, spark):
     got = outputs(model, table(spark, 8))
     assert list(got) == list(EXPECTED[name])
@@ -36,11 +43,16 @@ def assert_predicts_as(name, model, spark):
             assert got[column] == values
         else:
             np.testing.assert_allclose(got[column], values, atol=1e-5)
+    return got
 
 
 @pytest.mark.parametrize("name", ["binary", "classes", "vectors", "ranker", "adopted"])
-def test_a_model_predicts_as_before(spark, name):
-    assert_predicts_as(name, XGBModel.load(RELEASED / name), spark)
+def test_a_model_predicts_as_before_with_and_without_spark(spark, frame, name):
+    model = XGBModel.load(RELEASED / name)
+    transformed = assert_predicts_as(name, model, spark)
+    for copies in (1, 3):  # a few rows are encoded by other code
+        got = model.predict(pd.concat([frame] * copies))[:8]
+        assert {column: np.stack(got[column].tolist()).tolist() for column in got} == transformed
 
 
 def test_a_pipeline_and_a_tuned_model_predict_as_before(spark):

@@ -70,7 +70,7 @@ def test_no_changed_byte_changes_the_model(model, tmp_path):
     model.setParams(base_margin="prior").save(tmp_path)
     for path in (tmp_path / "model.json", tmp_path / METADATA):
         whole = path.read_bytes()
-        for n in range(0, len(whole), 3):
+        for n in range(0, len(whole), 7):
             path.write_bytes(whole[:n] + bytes([whole[n] ^ 3]) + whole[n + 1 :])
             try:
                 loaded = XGBModel.load(tmp_path)

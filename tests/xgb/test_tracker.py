@@ -10,6 +10,7 @@ from spark_gpu_bind.gang.network import free_port
 from spark_gpu_bind.xgboost import tracker
 
 SUM_RANKS = """
+import sys; sys.modules["sklearn"] = None  # which would take most of the time
 import numpy, xgboost.collective as c
 with c.CommunicatorContext(**{arguments!r}):
     print(c.allreduce(numpy.array([c.get_rank() + 1]), c.Op.SUM)[0])
