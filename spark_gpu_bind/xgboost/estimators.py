@@ -121,7 +121,10 @@ class _XGBEstimator(
                     "code and data are not saved. Give it again before fitting the loaded one.",
                     stacklevel=3,
                 )
-            return layout.estimator_files(metadata.Metadata.of(self, plain, {}, left_out))
+            kind = metadata.CLASS_PREFIX + type(self).__name__
+            return layout.estimator_files(
+                metadata.Metadata(kind, self.uid, plain, {}, (*left_out,))
+            )
 
         return layout.Writer(files)
 

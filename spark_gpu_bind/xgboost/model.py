@@ -16,8 +16,9 @@ from spark_gpu_bind.xgboost.features.local_table import Table
 from spark_gpu_bind.xgboost.params import MODEL_PARAMETERS, TRAINING_PARAMETERS, Parameters
 from spark_gpu_bind.xgboost.predict.local import LocalModel
 from spark_gpu_bind.xgboost.predict.transform import SharedBooster, transform
-from spark_gpu_bind.xgboost.saved import from_booster, layout, metadata
+from spark_gpu_bind.xgboost.saved import from_booster, layout
 from spark_gpu_bind.xgboost.saved.description import Description, History, Importance, Label
+from spark_gpu_bind.xgboost.saved.metadata import CLASS_PREFIX, Metadata, plain_values
 
 if TYPE_CHECKING:
     from pyspark.ml._typing import ParamMap
@@ -217,7 +218,8 @@ class XGBModel(Parameters, Model, MLWritable, MLReadable["XGBModel"]):
         def files() -> Files:
             unset = [name for name in TRAINING_PARAMETERS if not self.isSet(name)]
             defaults = {name: self.getOrDefault(name) for name in unset if name != "missing"}
-            saved = metadata.Metadata.of(self, metadata.plain_values(self.chosen()), defaults)
+            kind, plain = CLASS_PREFIX + type(self).__name__, plain_values(self.chosen())
+            saved = Metadata(kind, self.uid, plain, defaults)
             return layout.model_files(self.saved_booster, self.description, saved)
 
         return layout.Writer(files)

@@ -1,8 +1,11 @@
-"""A pandas or Arrow table, read column by column with no Spark session."""
+"""A pandas or Arrow table, read by the positions of its columns with no Spark session.
+
+Converting the whole table would cost more than scoring a row does.
+"""
 
 import datetime
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,29 +26,7 @@ _VECTOR = pa.struct(
 )
 
 
-class LocalTable(Protocol):
-    """Columns are taken by position. Converting the whole table would cost more than a row does."""
-
-    rows: int
-    names: tuple[str, ...]
-
-    def cells(self, positions: Sequence[int]) -> Iterable[Sequence[object]]:
-        """Each row of those columns, as Python's values."""
-
-    def numeric(self) -> list[bool]:
-        """Whether `numbers` takes each column."""
-
-    def numbers(self, positions: Sequence[int], part: slice) -> NDArray[np.float32]:
-        """Those rows of those columns, with NaN for null."""
-
-    def column(self, position: int) -> pa.ChunkedArray:
-        """Any column, with a dictionary's values in place of its codes."""
-
-    def alike(self, columns: dict[str, HostArray]) -> Table:
-        """A table of this one's kind. Arrow's has nulls where a column is masked."""
-
-
-def open_table(table: object) -> LocalTable:
+def open_table(table: object) -> "LocalTable":
     """Raises DataError for anything but a pandas DataFrame or an Arrow table or batch."""
     if isinstance(table, pd.DataFrame):
         return _Pandas(table)
@@ -68,9 +49,11 @@ class _Pandas:
         self.names = tuple(map(str, frame.columns.tolist()))
 
     def cells(self, positions: Sequence[int]) -> Iterable[Sequence[object]]:
+        """Each row of those columns, as Python's values."""
         return list(self._frame.to_numpy(object)[:, positions].tolist())
 
     def numeric(self) -> list[bool]:
+        """Whether `numbers`, which has NaN for null, takes each column."""
         return [kind.kind in "biuf" for kind in self._frame.dtypes.tolist()]
 
     def numbers(self, positions: Sequence[int], part: slice) -> NDArray[np.float32]:
@@ -78,6 +61,7 @@ class _Pandas:
         return np.asarray(rows.take(positions, axis=1).to_numpy(np.float32, na_value=np.nan))
 
     def column(self, position: int) -> pa.ChunkedArray:
+        """With a dictionary's values in place of its codes."""
         values = self._frame.iloc[:, position]
         try:
             if values.dtype == object:
@@ -100,6 +84,8 @@ class _Pandas:
 
 
 class _Arrow:
+    """As _Pandas. Its results have nulls where a column is masked."""
+
     def __init__(self, table: pa.Table) -> None:
         self._table, self.rows = table, table.num_rows
         self.names = tuple(table.schema.names)
@@ -124,6 +110,9 @@ class _Arrow:
 
     def alike(self, columns: dict[str, HostArray]) -> pa.Table:
         return pa.table({name: _nested(values) for name, values in columns.items()})
+
+
+LocalTable = _Pandas | _Arrow
 
 
 def _from_objects(values: HostArray) -> pa.Array | pa.ChunkedArray:

@@ -9,18 +9,8 @@ from pyspark.sql import types as T
 
 from spark_gpu_bind.data.columns import column, is_vector
 from spark_gpu_bind.errors import DataError
-from spark_gpu_bind.xgboost.features.schema import (
-    ARRAY,
-    CATEGORY,
-    INDEXED,
-    NUMBER,
-    PACKED,
-    SCALARS,
-    Feature,
-    alias,
-    describe,
-    is_number,
-)
+from spark_gpu_bind.xgboost.features import schema
+from spark_gpu_bind.xgboost.features.schema import PACKED, SCALARS, Feature, alias, is_number
 
 
 def projection(features: Sequence[Feature], fields: Sequence[T.StructField]) -> list[Column]:
@@ -29,7 +19,7 @@ def projection(features: Sequence[Feature], fields: Sequence[T.StructField]) -> 
     for position, (feature, field) in enumerate(zip(features, fields, strict=True)):
         if feature.kind in SCALARS:
             scalars.append(field)
-        elif feature.kind == CATEGORY:
+        elif feature.kind == schema.CATEGORY:
             others.append(column(field.name).cast("string").alias(alias(position)))
         else:
             others.append(as_float(field).alias(alias(position)))
@@ -66,8 +56,8 @@ def as_float(field: T.StructField) -> Column:
 
 
 def number_column(field: T.StructField, role: str, arrays: bool) -> Column:
-    kinds = [NUMBER, INDEXED, *([ARRAY] if arrays else [])]
-    if describe(field).kind not in kinds:
+    kinds = [schema.NUMBER, schema.INDEXED, *([schema.ARRAY] if arrays else [])]
+    if schema.describe(field).kind not in kinds:
         raise DataError(
             f"The {role} column {field.name!r} has type {field.dataType.simpleString()}, and must "
             f"be a number{' or an array of numbers' if arrays else ''}. Cast it."

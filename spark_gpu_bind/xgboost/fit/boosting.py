@@ -11,7 +11,7 @@ from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.xgboost.fit import constraints, metrics
 from spark_gpu_bind.xgboost.fit.rounds import Rounds, best_so_far
 from spark_gpu_bind.xgboost.fit.values import FitValues
-from spark_gpu_bind.xgboost.saved.description import CLASSIFIER, RANKER, Description, booster_facts
+from spark_gpu_bind.xgboost.saved.description import CLASSIFIER, RANKER, Description, with_trees
 
 
 def parameters(
@@ -64,6 +64,5 @@ def boost(
         best = booster.num_boosted_rounds() - progress.done + own
     if best is not None:
         booster = booster[: best + 1]  # so that plain XGBoost predicts the same from the file
-    facts = booster_facts(booster, xgboost.__version__)
-    described = replace(blank, best_iteration=best, history=progress.history, **facts)
-    return bytes(booster.save_raw("ubj")), described
+    described = replace(blank, best_iteration=best, history=progress.history)
+    return bytes(booster.save_raw("ubj")), with_trees(described, booster, xgboost.__version__)

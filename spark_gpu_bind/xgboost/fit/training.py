@@ -83,9 +83,6 @@ class Training:
             classes=None if classes is None else tuple(classes),
             label=self.roles[LABEL] if single_label else None,
             missing=values.missing,
-            inputs=0,
-            outputs=0,
-            rounds=0,
         )
         if arguments := findings[0].tracker:
             communicator.join(context, arguments, ports)

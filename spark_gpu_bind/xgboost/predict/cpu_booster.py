@@ -7,6 +7,7 @@ the booster lives in a helper process that sees none.
 import functools
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -72,6 +73,7 @@ class _InHelper:
 
 def _serve(saved: bytes) -> Iterator[Scores | Exception]:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole process group
+    sys.modules["sklearn"] = None  # type: ignore[assignment]  # XGBoost would load it, for 1 s
     booster = _here(saved)
     for request, _ in requests(Request):
         try:

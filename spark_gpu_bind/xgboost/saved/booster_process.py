@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from spark_gpu_bind.xgboost import library
-from spark_gpu_bind.xgboost.saved.description import BoosterFacts, booster_facts
+from spark_gpu_bind.xgboost.saved.description import REGRESSOR, Description, with_trees
 
 
 class Examined(NamedTuple):
@@ -15,7 +15,7 @@ class Examined(NamedTuple):
     objective: str
     names: list[str]
     categories: dict[int, list[object]]  # by column
-    facts: BoosterFacts
+    trees: Description  # with only the fields that come from them
     saved: bytes
 
 
@@ -35,6 +35,6 @@ def examine(saved: bytes, best_round_only: bool) -> Iterator[Examined]:
         objective=learner["objective"]["name"],
         names=list(booster.feature_names or ()),
         categories=library.stored_categories(booster),
-        facts=booster_facts(booster, xgb.__version__),
+        trees=with_trees(Description(REGRESSOR, ()), booster, xgb.__version__),
         saved=bytes(booster.save_raw("ubj")),
     )

@@ -1,10 +1,11 @@
 """All that is known about a model besides its trees, so that the driver need not load XGBoost."""
 
+import contextlib
 import json
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Final, Literal, TypedDict, cast, get_args
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Final, Literal, cast, get_args
 
 from spark_gpu_bind.xgboost.features.schema import ARRAY, Feature
 
@@ -20,25 +21,15 @@ History = dict[str, dict[str, list[float]]]  # "train" or "validation" -> metric
 Label = str | bool | int | float
 
 
-class BoosterFacts(TypedDict):
-    """The fields of a Description that come from the trees."""
-
-    inputs: int
-    outputs: int
-    rounds: int
-    importances: dict[str, dict[str, float]]
-    xgboost_version: str
-
-
 @dataclass(frozen=True)
 class Description:
     """A model's features, classes and history: the content of model.json."""
 
     task: Task
     features: tuple[Feature, ...]
-    inputs: int  # the matrix's width
-    outputs: int
-    rounds: int
+    inputs: int = 0  # the matrix's width
+    outputs: int = 0
+    rounds: int = 0
     classes: tuple[Label, ...] | None = None  # None unless one label chooses among classes
     label: str | None = None
     missing: float = math.nan
@@ -73,24 +64,23 @@ class Description:
         return cls(**_with_tuples(values | changed))
 
 
-def booster_facts(booster: "Booster", version: str) -> BoosterFacts:
-    """Read from a Booster, by the XGBoost of that `version`."""
+def with_trees(blank: Description, booster: "Booster", version: str) -> Description:
+    """With the fields that come from a Booster, which the XGBoost of that `version` has opened."""
     shape = json.loads(booster.save_config())["learner"]["learner_model_param"]
     slots = {name: n for n, name in enumerate(booster.feature_names or ())}
     importances = {}
     for kind in get_args(Importance):
-        try:
+        with contextlib.suppress(ValueError):  # trees with vector leaves have only some kinds
             scores = cast(dict[str, float], booster.get_score(importance_type=kind))
-        except ValueError:  # trees with vector leaves have only some kinds
-            continue
-        importances[kind] = {str(slots.get(name, name[1:])): v for name, v in scores.items()}
-    return {
-        "inputs": int(shape["num_feature"]),
-        "outputs": max(int(shape["num_class"]), int(shape.get("num_target", 1)), 1),
-        "rounds": booster.num_boosted_rounds(),
-        "importances": importances,
-        "xgboost_version": version,
-    }
+            importances[kind] = {str(slots.get(name, name[1:])): v for name, v in scores.items()}
+    return replace(
+        blank,
+        inputs=int(shape["num_feature"]),
+        outputs=max(int(shape["num_class"]), int(shape.get("num_target", 1)), 1),
+        rounds=booster.num_boosted_rounds(),
+        importances=importances,
+        xgboost_version=version,
+    )
 
 
 def _with_tuples(record: dict[str, object]) -> dict[str, Any]:

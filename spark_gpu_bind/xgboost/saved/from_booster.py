@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,24 +44,24 @@ def adopt(
     if sparse is None and missing == 0:  # zeros are missing either way
         sparse = False
 
-    objective, facts = booster.objective, booster.facts
+    objective, outputs = booster.objective, booster.trees.outputs
     classifies = _classifies(trained, objective)
     task: Task = (
         CLASSIFIER if classifies else RANKER if objective.startswith("rank:") else REGRESSOR
     )
-    count = facts["outputs"] if objective.startswith("multi:") else 2
-    single_label = classifies and (objective.startswith("multi:") or facts["outputs"] == 1)
+    count = outputs if objective.startswith("multi:") else 2
+    single_label = classifies and (objective.startswith("multi:") or outputs == 1)
     if classes is not None and not (single_label and len(set(classes)) == len(classes) == count):
         wanted = f"{count} distinct classes" if single_label else "no classes"
         raise SettingError(f"This {objective} model takes {wanted}; got {list(classes)}.")
     given = range(count) if classes is None else classes
-    description = Description(
+    description = replace(
+        booster.trees,
         task=task,
         features=_features(booster, features, categories or {}, sparse),
         classes=tuple(getattr(c, "item", lambda c=c: c)() for c in given) if single_label else None,
         label=label,
         missing=math.nan if missing is None else float(missing),
-        **facts,
     )
     return booster.saved, description
 
@@ -125,7 +126,7 @@ def _features(
         raise DataError(f"The booster was trained on {own}. List `features` in that order.")
     if unknown := [name for name in categories if name not in columns]:
         raise DataError(f"`categories` names {unknown}, which are not among the features.")
-    stored = _as_texts({c: booster.categories.get(n) for n, c in enumerate(columns)})
+    stored = _as_texts({columns[n]: v for n, v in booster.categories.items() if n < len(columns)})
     texts = stored | _as_texts(categories)
     for name, values in stored.items():
         if texts[name][: len(values)] != values and set(texts[name]) & set(values):
@@ -136,11 +137,8 @@ def _features(
     return tuple(Feature(name, UNKNOWN, None, texts.get(name), sparse) for name in columns)
 
 
-def _as_texts(vocabularies: Mapping[str, Sequence[object] | None]) -> dict[str, tuple[str, ...]]:
-    given = vocabularies.items()
-    return {
-        name: tuple(map(_as_spark_text, values)) for name, values in given if values is not None
-    }
+def _as_texts(vocabularies: Mapping[str, Sequence[object]]) -> dict[str, tuple[str, ...]]:
+    return {name: tuple(map(_as_spark_text, values)) for name, values in vocabularies.items()}
 
 
 def _as_spark_text(value: object) -> str:

@@ -4,12 +4,11 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import pyspark
-from pyspark.ml.param import Params
 
 from spark_gpu_bind.gang.network import Network
 
@@ -24,19 +23,7 @@ class Metadata:
     uid: str
     values: Mapping[str, object]
     defaults: Mapping[str, object]
-    left_out: tuple[str, ...]
-
-    @classmethod
-    def of(
-        cls,
-        stage: Params,
-        values: Mapping[str, object],
-        defaults: Mapping[str, object],
-        left_out: Sequence[str] = (),
-    ) -> Self:
-        """The record of an estimator or a model, given its plain values."""
-        known = {name: value for name, value in defaults.items() if value is not None}
-        return cls(CLASS_PREFIX + type(stage).__name__, stage.uid, values, known, tuple(left_out))
+    left_out: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, object]:
         """With the keys that Spark's readers look for."""
@@ -46,7 +33,7 @@ class Metadata:
             "sparkVersion": pyspark.__version__,
             "uid": self.uid,
             "paramMap": self.values,
-            "defaultParamMap": self.defaults,
+            "defaultParamMap": {name: v for name, v in self.defaults.items() if v is not None},
             "leftOut": self.left_out,
         }
 
