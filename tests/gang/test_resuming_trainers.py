@@ -18,8 +18,8 @@ pytestmark = pytest.mark.torch
 def runs(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
     if request.param == "GPU":
-        with real_cluster() as cluster:
-            return runpy.run_path(PROGRAM)["both_runs"](cluster.spark, folder, 1, "cuda")
+        with real_cluster() as spark:
+            return runpy.run_path(PROGRAM)["both_runs"](spark, folder, 1, "cuda")
     start = f"import runpy, sys; sys.argv[1:] = [{str(folder)!r}]"
     return last_json(in_own_network(f"{start}; runpy.run_path({PROGRAM!r}, None, '__main__')"))
 
