@@ -78,10 +78,10 @@ def a_model_takes(kind):
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(0, marks=pytest.mark.versions), 1, 2]
+    [pytest.param(0, marks=pytest.mark.versions), 1]
     + [
         pytest.param(seed, marks=[pytest.mark.slow, pytest.mark.thorough])
-        for seed in range(3, len(PLANS))
+        for seed in range(2, len(PLANS))
     ],
 )
 def test_both_routes_give_sparks_rows_for_generated_tables_and_plans(spark, seed):

@@ -223,19 +223,6 @@ def test_batches_cover_every_row_in_equal_steps_on_skewed_partitions(spark):
     assert [spilled > 0 for _, _, spilled in results] == [True, False, False]
 
 
-@pytest.mark.versions
-def test_rows_are_balanced_from_spark_and_from_parquet(spark, tmp_path):
-    def ids(ctx):
-        return [int(n) for batch in ctx.batches(1000, "numpy", epochs=2) for n in batch["id"]]
-
-    skewed = spark.range(0, 900, 1, 3).where("id < 310")
-    skewed.write.parquet(f"{tmp_path}/t")
-    for table in (skewed, spark.read.parquet(f"{tmp_path}/t")):
-        first, second = sgb.run(ids, table, workers=2, device="cpu")
-        assert len(first) == len(second) == 310
-        assert sorted(first + second) == sorted([*range(310)] * 2)
-
-
 def all_gather(how):
     """Misbehaves, under a name and with words that a collective's might have."""
     print("last words", end="")

@@ -1,11 +1,10 @@
 """Plan the rows of `run`: training and validation as one, in an order that their contents fix."""
 
-import functools
 import re
 from dataclasses import replace
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from spark_gpu_bind.data.columns import Columns, column, is_vector
@@ -39,10 +38,9 @@ def plan(
         shares = zip(tables, _PARTITIONS_FOR_EACH_RANK, strict=False)
         tables = [_ordered_by_contents(table, workers * share) for table, share in shares]
     if validation is not None:
-        tables = [table.withColumn(_VALIDATES, F.lit(n == 1)) for n, table in enumerate(tables)]
-    rows = delivery.deliver(
-        functools.reduce(lambda a, b: a.union(b), tables), workers, balance, mapped
-    )
+        first, second = (t.withColumn(_VALIDATES, F.lit(n == 1)) for n, t in enumerate(tables))
+        tables = [first.union(second)]
+    rows = delivery.deliver(tables[0], workers, balance, mapped)
     intake = replace(rows.intake, with_validation=validation is not None, even_out=balance)
     return replace(rows, intake=intake)
 
@@ -87,16 +85,13 @@ def _ordered_by_contents(rows: DataFrame, partitions: int) -> DataFrame:
     """Spark's own order changes with the executors that it has, and after every shuffle."""
     if not rows.columns:
         return rows
-    keys = [
-        F.to_json(F.struct(column(name))) if _UNORDERED.search(kind) else column(name)
-        for name, kind in rows.dtypes
-    ]
+    keys = [_as_text(n) if _UNORDERED.search(kind) else column(n) for n, kind in rows.dtypes]
     # A collation can call texts equal that are not.
-    spellings = [
-        F.to_json(F.struct(column(name))) for name, kind in rows.dtypes if " collate " in kind
-    ]
+    spellings = [_as_text(name) for name, kind in rows.dtypes if " collate " in kind]
     hashed = rows.withColumn(_DIGEST, F.xxhash64(*map(F.xxhash64, keys)))
-    ordered = hashed.repartition(partitions, _DIGEST).sortWithinPartitions(
-        _DIGEST, *keys, *spellings
-    )
-    return ordered.drop(_DIGEST)
+    spread = hashed.repartition(partitions, _DIGEST)
+    return spread.sortWithinPartitions(_DIGEST, *keys, *spellings).drop(_DIGEST)
+
+
+def _as_text(name: str) -> Column:
+    return F.to_json(F.struct(column(name)))
