@@ -4,6 +4,7 @@ The program prints every rank's batches as JSON. Its first argument is a folder.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -132,6 +133,7 @@ def plain_loader(ctx, folder, resuming):
 
 def train_all(ctx, folder):
     resuming = (folder / "accelerate").exists()
+    os.environ.update(NCCL_HOSTID=f"host{ctx.rank}", NCCL_IB_DISABLE="1")  # to share one card
     ctx.init_torch()
     return {
         trainer.__name__: trainer(ctx, folder / trainer.__name__, resuming)
@@ -139,10 +141,10 @@ def train_all(ctx, folder):
     }
 
 
-def both_runs(spark, folder, workers, device):
+def both_runs(spark, folder, **where):
     def run(table):
         options = {"validation": table.where(f"id < {HELD_OUT}"), "checkpoint_dir": folder / "run"}
-        return sgb.run(lambda ctx: train_all(ctx, folder), table, workers, device=device, **options)
+        return sgb.run(lambda ctx: train_all(ctx, folder), table, 2, **where, **options)
 
     table = spark.range(ROWS).selectExpr("id", "id labels")
     return run(table.coalesce(1)), run(table.repartition(3))
@@ -152,4 +154,4 @@ if __name__ == "__main__":
     from spark_gpu_bind.testing import simulated_cluster
 
     with simulated_cluster(2) as cluster:
-        print(json.dumps(both_runs(cluster.spark, Path(sys.argv[1]), 2, "cpu")))
+        print(json.dumps(both_runs(cluster.spark, Path(sys.argv[1]), device="cpu")))

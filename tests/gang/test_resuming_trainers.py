@@ -12,14 +12,12 @@ ROWS, HELD_OUT, SIZE = 41, 17, 4
 pytestmark = pytest.mark.torch
 
 
-@pytest.fixture(
-    scope="module", params=["two CPUs", pytest.param("GPU", marks=pytest.mark.hardware)]
-)
+@pytest.fixture(scope="module", params=["Gloo", pytest.param("NCCL", marks=pytest.mark.hardware)])
 def runs(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
-    if request.param == "GPU":
-        with real_cluster() as spark:
-            return runpy.run_path(PROGRAM)["both_runs"](spark, folder, 1, "cuda")
+    if request.param == "NCCL":
+        with real_cluster(task_gpus=0.25) as spark:
+            return runpy.run_path(PROGRAM)["both_runs"](spark, folder, share_gpus=True, timeout=120)
     start = f"import runpy, sys; sys.argv[1:] = [{str(folder)!r}]"
     return last_json(in_own_network(f"{start}; runpy.run_path({PROGRAM!r}, None, '__main__')"))
 

@@ -111,6 +111,21 @@ def test_a_killed_rank_resumes_with_the_weights_of_an_undisturbed_run(spark, tmp
     assert sgb.load_checkpoint(tmp_path / "8")["weight"].is_cpu
 
 
+def test_hybrid_sharding_splits_a_model_among_the_hosts_ranks(spark):
+    @as_if_on_two_hosts
+    def train(ctx):
+        import torch
+        from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+        ctx.init_torch()
+        whole = torch.nn.Linear(8, 8, bias=False, device=ctx.device)
+        model = FullyShardedDataParallel(whole, sharding_strategy=ShardingStrategy.HYBRID_SHARD)
+        model(torch.ones(1, 8, device=ctx.device)).sum().backward()
+        return [part.grad.tolist() for part in model.parameters()]
+
+    assert sgb.run(train, workers=2, **SHARING) == [[[1.0] * 32]] * 2
+
+
 def test_a_torchrun_script(tmp_path):
     """It starts its own process group, whose store listens on every interface."""
     script, weights = tmp_path / "train.py", tmp_path / "weights.json"
