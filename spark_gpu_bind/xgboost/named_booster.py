@@ -25,12 +25,13 @@ class NamedBooster(Booster):
     vocabularies: Vocabularies
 
     def inplace_predict(self, data: Any, *arguments: Any, **options: Any) -> NDArray[np.float32]:
+        # First, since columns in another order deserve XGBoost's own error.
+        scores: NDArray[np.float32] = super().inplace_predict(data, *arguments, **options)
         frame = data[:1].to_pandas() if hasattr(data, "to_pandas") else data  # Arrow, cuDF, Polars
         if isinstance(frame, pd.DataFrame | pd.Series):
             kinds = enumerate(pd.DataFrame(frame).dtypes)
             coded = {n: k for n, k in kinds if str(k).startswith(("category", "dictionary"))}
             self._require_codes({n: getattr(k, "categories", None) for n, k in coded.items()})
-        scores: NDArray[np.float32] = super().inplace_predict(data, *arguments, **options)
         return scores
 
     def predict(self, data: DMatrix, *arguments: Any, **options: Any) -> NDArray[np.float32]:
