@@ -7,9 +7,10 @@ import xgboost as xgb
 from harness import xgboost_before
 from sklearn.metrics import f1_score
 
+import spark_gpu_bind as sgb
 from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.data.formats import NumpyFormat
-from spark_gpu_bind.xgboost import XGBClassifier, XGBRanker
+from spark_gpu_bind.xgboost import XGBClassifier, XGBRanker, library
 from spark_gpu_bind.xgboost.fit import metrics
 
 pytestmark = pytest.mark.xgboost_versions
@@ -85,3 +86,26 @@ def test_areas_are_computed_as_xgboost_does(kind, seed, monkeypatch):
     expected = scores_of_one_process(booster, matrix, AREAS)
     got = metrics._areas(booster, matrix, NumpyFormat(CPU))
     assert got == pytest.approx(expected, abs=1 / 200 if kind == "thinned" else 1e-5)
+
+
+def test_areas_are_computed_on_the_ranks_device(engine):
+    """A fit needs two ranks for that, and one GPU gives it only one."""
+    if engine.device == "cpu":
+        pytest.skip("the other tests compute them with NumPy")
+
+    def compare(context):
+        for classes, weighted in [(2, False), (2, True), (3, True)]:
+            frame = noisy(300_000, classes)
+            matrix = xgb.DMatrix(
+                frame[["x"]], frame.label, weight=frame.weight if weighted else None
+            )
+            many = {"objective": "multi:softprob", "num_class": 3} if classes == 3 else {}
+            values = {"objective": "binary:logistic", "device": str(context.device)} | many
+            booster = xgb.train(values | {"disable_default_eval_metric": True}, matrix, 3)
+            got = metrics._areas(booster, matrix, library.array_format(context.device))
+            yield got, scores_of_one_process(booster, matrix, AREAS)
+
+    for got, expected in sgb.run(
+        lambda context: list(compare(context)), workers=1, device=engine.device
+    ):
+        assert got == pytest.approx(expected, abs=1e-4)
