@@ -46,8 +46,8 @@ def f1(chances, matrix):
 )
 def test_a_classifiers_metrics_are_the_tables(engine, classes, names):
     frame = noisy(900, classes)
-    frame["held"] = (frame.index % 3 == 0) & (frame.index >= 450)  # the first rank has none
-    halves = engine.table(frame[:450]).union(engine.table(frame[450:]))
+    frame["held"] = (frame.index % 3 == 0) & (frame.index >= 600)  # the first rank has none
+    halves = engine.table(frame).repartitionByRange(2, "x")
     values = {"features": "x", "weight": "weight", "validation": "held", "balance": False}
     estimator = engine.make(XGBClassifier, eval_metric=names, custom_metric=f1, **values)
     model = estimator.fit(halves)
@@ -105,7 +105,6 @@ def test_areas_are_computed_on_the_ranks_device(engine):
             got = metrics._areas(booster, matrix, library.array_format(context.device))
             yield got, scores_of_one_process(booster, matrix, AREAS)
 
-    for got, expected in sgb.run(
-        lambda context: list(compare(context)), workers=1, device=engine.device
-    ):
+    [pairs] = sgb.run(lambda context: list(compare(context)), device=engine.device)
+    for got, expected in pairs:
         assert got == pytest.approx(expected, abs=1e-4)
