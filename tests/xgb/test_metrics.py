@@ -10,7 +10,7 @@ from sklearn.metrics import f1_score
 import spark_gpu_bind as sgb
 from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.data.formats import NumpyFormat
-from spark_gpu_bind.xgboost import XGBClassifier, XGBRanker, library
+from spark_gpu_bind.xgboost import XGBClassifier, XGBRanker, XGBRegressor, library
 from spark_gpu_bind.xgboost.fit import metrics
 
 pytestmark = pytest.mark.xgboost_versions
@@ -42,7 +42,8 @@ def f1(chances, matrix):
 
 
 @pytest.mark.parametrize(
-    ("classes", "names"), [(2, ["error", "rmse", "mae", "mphe", "logloss", *AREAS]), (3, AREAS)]
+    ("classes", "names"),
+    [(2, ["error", "rmse", "mae", "mphe", "logloss", *AREAS]), (3, ["merror", *AREAS])],
 )
 def test_a_classifiers_metrics_are_the_tables(engine, classes, names):
     frame = noisy(900, classes)
@@ -55,6 +56,19 @@ def test_a_classifiers_metrics_are_the_tables(engine, classes, names):
         matrix = xgb.DMatrix(rows[["x"]], rows.label, weight=rows.weight)
         expected = scores_of_one_process(model.get_booster(), matrix, names, f1)
         assert last(model.evals_result[name]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_regressors_metrics_are_the_tables(engine):
+    frame = noisy(300).assign(label=lambda f: np.exp(f.x + f.label))
+    names = ["rmsle", "mape", "poisson-nloglik", "gamma-nloglik", "gamma-deviance", "quantile"]
+    names.append("tweedie-nloglik@1.5")
+    values = {"features": "x", "weight": "weight", "eval_metric": names, "quantile_alpha": 0.3}
+    estimator = engine.make(XGBRegressor, n_estimators=2, balance=False, **values)
+    model = estimator.fit(engine.table(frame).repartitionByRange(3, "x"))  # two go to rank 0
+    (booster := model.get_booster()).set_param("quantile_alpha", 0.3)
+    matrix = xgb.DMatrix(frame[["x"]], frame.label, weight=frame.weight)
+    expected = scores_of_one_process(booster, matrix, names)
+    assert last(model.evals_result["train"]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_rankers_metrics_are_the_tables(engine):
