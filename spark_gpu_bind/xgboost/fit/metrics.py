@@ -94,6 +94,11 @@ def _areas_under(hits: Weights, misses: Weights) -> tuple[float, float]:
 
 
 def _gathered(own: Floats) -> Floats:
-    """Every rank's values, in the order of the ranks."""
-    parts = [collective.broadcast(own, rank) for rank in range(collective.get_world_size())]
-    return np.concatenate([part for part in parts if part.size] or [own])
+    """Every rank's values, in their order. XGBoost's broadcast would unpickle from the network."""
+    rank, facts = collective.get_rank(), np.zeros(collective.get_world_size() + 1, np.int64)
+    facts[rank], facts[-1] = own.size, own.shape[1] if own.ndim > 1 and own.size else 0
+    *sizes, width = collective.allreduce(facts, collective.Op.MAX)
+    whole = np.zeros(sum(sizes), own.dtype)
+    whole[sum(sizes[:rank]) :][: own.size] = own.ravel()
+    whole = collective.allreduce(whole, collective.Op.SUM) if whole.size else whole
+    return whole.reshape(-1, width) if width else whole
