@@ -115,11 +115,12 @@ def test_hybrid_sharding_splits_a_model_among_the_hosts_ranks(spark):
     @as_if_on_two_hosts
     def train(ctx):
         import torch
-        from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+        from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, wrap
 
         ctx.init_torch()
         whole = torch.nn.Linear(8, 8, bias=False, device=ctx.device)
-        model = FullyShardedDataParallel(whole, sharding_strategy=ShardingStrategy.HYBRID_SHARD)
+        how = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+        model = FullyShardedDataParallel(whole, auto_wrap_policy=wrap.ModuleWrapPolicy([]), **how)
         model(torch.ones(1, 8, device=ctx.device)).sum().backward()
         return [part.grad.tolist() for part in model.parameters()]
 
