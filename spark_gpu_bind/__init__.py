@@ -55,4 +55,23 @@ __all__ = [
     "run_script",
 ]
 
-__getattr__, __dir__ = lazy_attributes(__name__)
+__getattr__, __dir__ = lazy_attributes(
+    globals(),
+    {
+        "binding.assignment": ("Assignment", "Device", "assignment"),
+        "binding.cache": ("cached",),
+        "binding.launcher": ("bind_process",),
+        "gang.rank.context": ("RankContext",),
+        "gang.driver.checkpoints": ("load_checkpoint",),
+        "gang.driver.function": ("run",),
+        "gang.driver.script": ("run_script",),
+        "gang.network": ("Network",),
+        "inference.predict": ("PredictUdf", "predict_udf"),
+        "auditing.job": ("audit",),
+        "auditing.report": ("AuditReport",),
+        "driver.configure": ("configure",),
+        "driver.guard": ("guard_driver",),
+        "errors": ("GpuBindError",),
+        "executor.decorator": ("on_gpu",),
+    },
+)

@@ -1,28 +1,21 @@
 """A package's public names, loaded on first use, so that daemons and workers stay light."""
 
 import importlib
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 
-def lazy_attributes(name: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """`__getattr__` and `__dir__` for a package that imports its `__all__` under TYPE_CHECKING."""
-    package = sys.modules[name]
+def lazy_attributes(
+    namespace: dict[str, Any], names_by_module: Mapping[str, Sequence[str]]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A module's `__getattr__` and `__dir__`."""
+    package = namespace["__name__"]
+    homes = {name: module for module, names in names_by_module.items() for name in names}
 
-    def load(attribute: str) -> object:
-        if attribute not in package.__all__:
-            raise AttributeError(f"module {name!r} has no attribute {attribute!r}")
-        home = importlib.import_module(_homes(name)[attribute])
-        return vars(package).setdefault(attribute, getattr(home, attribute))
+    def load(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        namespace[name] = getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        return namespace[name]
 
-    return load, lambda: sorted({*vars(package), *package.__all__})
-
-
-def _homes(package: str) -> dict[str, str]:
-    """The module that the package's source imports each name from."""
-    import ast
-    import pkgutil
-
-    nodes = ast.walk(ast.parse(pkgutil.get_data(package, "__init__.py") or b""))
-    imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
-    return {alias.name: node.module or "" for node in imports for alias in node.names}
+    return load, lambda: sorted({*namespace, *homes})

@@ -28,4 +28,17 @@ __all__ = [
     "touch_gpu_in_native_thread",
 ]
 
-__getattr__, __dir__ = lazy_attributes(__name__)
+__getattr__, __dir__ = lazy_attributes(
+    globals(),
+    {
+        "cluster": ("SimulatedCluster", "embedded_cluster", "simulated_cluster"),
+        "machine": ("LedgerEntry", "SimulatedMachine"),
+        "touch": (
+            "hold_gpu_memory",
+            "keep_gpu_busy",
+            "poison_context",
+            "touch_gpu",
+            "touch_gpu_in_native_thread",
+        ),
+    },
+)

@@ -11,4 +11,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Tracker", "XGBClassifier", "XGBModel", "XGBRanker", "XGBRegressor", "tracker"]
 
-__getattr__, __dir__ = lazy_attributes(__name__)
+__getattr__, __dir__ = lazy_attributes(
+    globals(),
+    {
+        "estimators": ("XGBClassifier", "XGBRanker", "XGBRegressor"),
+        "model": ("XGBModel",),
+        "tracking": ("Tracker", "tracker"),
+    },
+)

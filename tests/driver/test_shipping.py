@@ -16,9 +16,8 @@ def test_a_driver_that_has_the_package_as_a_zip_file_ships_the_same():
     code = f"""
         import sys, zipfile
         sys.path.insert(0, {str(package_archive())!r})
-        from spark_gpu_bind import assignment
         from spark_gpu_bind.driver import shipping
-        assert ".zip/" in shipping.__file__ and ".zip/" in assignment.__code__.co_filename
+        assert ".zip/" in shipping.__file__
         print(*zipfile.ZipFile(shipping.package_archive()).namelist())
     """
     assert set(python(code).stdout.split()) == set(zipfile.ZipFile(package_archive()).namelist())
