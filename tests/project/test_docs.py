@@ -91,3 +91,13 @@ def test_links_lead_somewhere(page):
             for h in re.findall(r"(?m)^#+ (.*)", text)
         ]
         assert not anchor or anchor in headings
+
+
+def test_the_map_of_the_code_names_files_that_exist():
+    files = [
+        str(path)
+        for folder in ("spark_gpu_bind", "tests", "scripts")
+        for path in (ROOT / folder).rglob("*")
+    ]
+    named = re.findall(r"`([\w/]+\.(?:py|java))`", (ROOT / "CONTRIBUTING.md").read_text())
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
