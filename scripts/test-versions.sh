@@ -43,7 +43,7 @@ for requirement in "$@"; do
     pyspark*) # without the files that start a cluster for a test or two
         left_out="$left_out or thorough"
         for name in executor/test_failed_gpus inference/test_bad_rows inference/test_model_life \
-            inference/test_predict_udf; do
+            inference/test_predict_udf gang/test_restarts; do
             files="$files --ignore tests/$name.py"
         done
         ;;
