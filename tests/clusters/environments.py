@@ -22,7 +22,11 @@ def without_the_package(folder):
 def packed(folder):
     """The package, installed by pip and packed by venv-pack. Only the archive remains."""
     source, environment = folder / "source", without_the_package(folder / "environment")
-    shutil.copytree(ROOT / "spark_gpu_bind", source / "spark_gpu_bind")
+    shutil.copytree(
+        ROOT / "spark_gpu_bind",
+        source / "spark_gpu_bind",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     install = [sys.executable, "-m", "pip", "--python", environment / "bin/python", "install"]

@@ -61,7 +61,11 @@ def test_a_part_that_does_not_link_is_off_and_the_others_work(
 
 
 def test_a_part_that_does_not_compile_is_off_and_the_others_work(tmp_path):
-    copy = shutil.copytree(ROOT / "spark_gpu_bind", tmp_path / "spark_gpu_bind")
+    copy = shutil.copytree(
+        ROOT / "spark_gpu_bind",
+        tmp_path / "spark_gpu_bind",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
     (copy / "jvm/parts/packing/Scans.java").write_text("class Scans extends Absent {}")
     job = JOB.format(before="", folder=tmp_path)
     done = python(f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{job}")
