@@ -25,6 +25,9 @@ class ExecutorFiles:
         self._fetch("list", folder, listing)
         return listing.getvalue().decode().split("/")[:-1]
 
+    def modified(self, path: str) -> float | None:
+        return None  # the JVM's end does not tell
+
     def read(self, path: str) -> bytes | None:
         return data.getvalue() if self._fetch("read", path, data := io.BytesIO()) else None
 

@@ -1,9 +1,11 @@
 """A few files in a folder, replaced together: a reader gets all the old ones or all the new.
 
-    claim the folder -> copy the old files aside -> write the new ones -> delete the copy
+    claim the folder -> copy the old files into one archive -> write -> delete the archive
 
-While the copy is whole, readers use it, so a save may fail or be killed at any step. Nothing is
-renamed, so object stores, links and mount points need no care, and other files are left alone.
+While a whole archive is there, readers use it, so a save may fail or be killed at any step. Nothing
+is renamed, so object stores, links and mount points need no care, and other files are left alone.
+
+Earlier versions may save to the same folder, so the archive's name and form must not change.
 """
 
 import contextlib
@@ -11,7 +13,7 @@ import io
 import posixpath
 import zipfile
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pyspark.sql import SparkSession
 
@@ -19,15 +21,30 @@ from spark_gpu_bind import logs
 from spark_gpu_bind.errors import ModelFileError
 from spark_gpu_bind.storage.claims import CLAIM, claimed
 from spark_gpu_bind.storage.locations import PathLike, locate
-from spark_gpu_bind.storage.systems import explaining
-from spark_gpu_bind.storage.whole import Files, WholeFolder
+from spark_gpu_bind.storage.systems import FileSystem, explaining
+from spark_gpu_bind.storage.whole import Files
 
 log = logs.logger(__name__)
 T = TypeVar("T")
-_COPY = ".spark-gpu-bind-old"
-# Where the old files are if a save of an earlier version was killed: beside the folder, or in it.
-_FORMAT_1_COPY, _FORMAT_2_COPY = ".spark-gpu-bind-previous", ".spark-gpu-bind-previous.zip"
+_ARCHIVE = ".spark-gpu-bind-previous.zip"
+_FORMAT_1_COPY = ".spark-gpu-bind-previous"  # beside the folder, if a save of format 1 was killed
+_LAPSE_SECONDS = 600  # earlier versions do not renew their claims, and count on this long
 _READINGS = 50
+
+
+class _Writer(NamedTuple):
+    """Changes nothing once its claim is lost: the files are then another save's."""
+
+    system: FileSystem
+    require_held: Callable[[], None]
+
+    def write(self, path: str, data: bytes) -> None:
+        self.require_held()
+        self.system.write(path, data)
+
+    def delete(self, path: str, folder: bool = False) -> None:
+        self.require_held()
+        self.system.delete(path, folder=folder)
 
 
 class Folder:
@@ -46,7 +63,7 @@ class Folder:
         self, location: PathLike, spark: SparkSession | None, names: Sequence[str]
     ) -> None:
         self.location, self._system, self._path = locate(location, spark)
-        self._names, self._copy = names, WholeFolder(self._system, f"{self._path}/{_COPY}")
+        self._names = names
 
     def read(self, parse: Callable[[Files], T]) -> T:
         """What `parse` makes of the files that exist.
@@ -78,41 +95,48 @@ class Folder:
 
         If the folder holds anything, `approve` is called with the old files, and may raise.
         """
-        system, path = self._system, self._path
+        system, path, archive = self._system, self._path, f"{self._path}/{_ARCHIVE}"
         with explaining("write", self.location):
             system.names(path)  # refuses a plain file
-            with claimed(system, path):
-                unfinished = self._copied()
+            with claimed(system, path, lapse=_LAPSE_SECONDS) as require_held:
+                writer, unfinished = _Writer(system, require_held), self._archived()
                 old = self._in_place() if unfinished is None else unfinished
                 if old or (unfinished is None and self._holds_anything()):
                     approve(old)
-                if self._copy.read() is None:
-                    self._copy.delete()
-                    self._copy.write(old)
-                system.delete(f"{path}/{_FORMAT_2_COPY}")
+                if unfinished is None:
+                    self._archive(writer, old)
                 try:
-                    self._write(files)
+                    self._write(writer, files)
                 except BaseException:
-                    with contextlib.suppress(Exception):  # or else the copy stays, and is read
-                        self._write(old)
-                        self._copy.delete()
+                    with contextlib.suppress(Exception):  # or else the archive stays, and is read
+                        self._write(writer, old)
+                        writer.delete(archive)
                     raise
-                self._copy.delete()
+                writer.delete(archive)
                 with contextlib.suppress(Exception):
-                    system.delete(path + _FORMAT_1_COPY, folder=True)
+                    writer.delete(path + _FORMAT_1_COPY, folder=True)
 
     def _current(self) -> Files:
         with explaining("read", self.location):
-            return self._in_place() if (old := self._copied()) is None else old
+            return self._in_place() if (old := self._archived()) is None else old
 
-    def _copied(self) -> Files | None:
-        """The old files, if a save is under way or did not finish."""
-        if (old := self._copy.read()) is not None:
-            return old
-        data = self._system.read(f"{self._path}/{_FORMAT_2_COPY}") or b""
+    def _archived(self) -> Files | None:
+        """None unless it is whole. Its index comes last, and each file has a checksum."""
+        data = self._system.read(f"{self._path}/{_ARCHIVE}") or b""
         with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
             return {name: archive.read(name) for name in self._names if name in archive.namelist()}
         return None
+
+    def _archive(self, writer: _Writer, files: Files) -> None:
+        with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+            for name, content in files.items():
+                archive.writestr(name, content)
+        try:
+            writer.write(f"{self._path}/{_ARCHIVE}", data.getvalue())
+        except BaseException:
+            with contextlib.suppress(Exception):  # it may be what fills the disk
+                writer.delete(f"{self._path}/{_ARCHIVE}")
+            raise
 
     def _in_place(self) -> Files:
         if not (files := self._files_in(self._path)):
@@ -130,14 +154,14 @@ class Folder:
         return any(
             self._system.names(f"{self._path}/{name}") if name in ours else True
             for name in self._system.names(self._path)
-            if name not in (_COPY, _FORMAT_2_COPY) and not CLAIM.fullmatch(name)
+            if name != _ARCHIVE and not CLAIM.fullmatch(name)
         )
 
-    def _write(self, files: Files) -> None:
+    def _write(self, writer: _Writer, files: Files) -> None:
         # Deleted first: a hard link elsewhere keeps its bytes, and old and new never lie together.
         for name in self._names:
             folder, file = posixpath.split(f"{self._path}/{name}")
-            self._system.delete(f"{folder}/{file}")
-            self._system.delete(f"{folder}/.{file}.crc")  # Hadoop's checksum of the old bytes
+            writer.delete(f"{folder}/{file}")
+            writer.delete(f"{folder}/.{file}.crc")  # Hadoop's checksum of the old bytes
         for name, data in files.items():
-            self._system.write(f"{self._path}/{name}", data)
+            writer.write(f"{self._path}/{name}", data)

@@ -19,6 +19,9 @@ class FileSystem(Protocol):
     def names(self, folder: str) -> list[str]:
         """What a folder holds; nothing if it is absent. Raises NotADirectoryError for a file."""
 
+    def modified(self, path: str) -> float | None:
+        """Seconds by the store's own clock, or None if the file is absent or it cannot tell."""
+
     def read(self, path: str) -> bytes | None:
         """A file's bytes, or None if it is absent."""
 
@@ -73,6 +76,11 @@ class Hadoop:
             ]
         return []
 
+    def modified(self, path: str) -> float | None:
+        with self._unless_absent():
+            return float(self._system.getFileStatus(self._at(path)).getModificationTime()) / 1000
+        return None
+
     def read(self, path: str) -> bytes | None:
         with self._unless_absent(), contextlib.closing(self._system.open(self._at(path))) as stream:
             return bytes(self._all_bytes(stream))
@@ -109,6 +117,10 @@ class Arrow:
             raise NotADirectoryError("it is a file, not a folder")
         entries = self._system.get_file_info(fs.FileSelector(folder, allow_not_found=True))
         return [entry.base_name for entry in entries]
+
+    def modified(self, path: str) -> float | None:
+        nanoseconds = self._system.get_file_info(path).mtime_ns
+        return None if nanoseconds is None else float(nanoseconds) / 1e9
 
     def read(self, path: str) -> bytes | None:
         with (

@@ -1,4 +1,4 @@
-"""The one way in which a folder of files appears whole, or not at all, on any store.
+"""How a checkpoint's folder of files appears whole, or not at all, on any store.
 
 Its files are written first, and then complete.json with their checksums. That record is also the
 first to be deleted. Nothing is renamed or written twice, so a writer may be killed at any step.

@@ -1,11 +1,17 @@
+import os
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from harness import started
 
+from spark_gpu_bind.errors import ModelFileError
 from spark_gpu_bind.storage import claims
+from spark_gpu_bind.storage.folder import Folder
 from spark_gpu_bind.storage.locations import locate
+
+pytestmark = pytest.mark.filterwarnings("ignore:Waiting for another")
 
 
 def refuse():
@@ -57,8 +63,8 @@ with claims.claimed(*locations.locate({str(tmp_path)!r}, None)[1:]):
 
 @pytest.mark.parametrize(
     ("age", "job", "seconds"),
-    [(None, "b", 40), (-5000, "b", 40), (60, "b", 40), (5000, "b", 0), (0, "a", 0)],
-    ids=["empty", "a fast clock", "recent", "old", "this job's"],
+    [(None, "b", 40), (-5000, "b", 40), (60, "b", 40), (5000, "b", 40), (0, "a", 0)],
+    ids=["empty", "a fast clock", "recent", "a slow clock", "this job's"],
 )
 def test_a_dead_claim_of_another_host_lapses(tmp_path, claimed, clock, age, job, seconds):
     claim = tmp_path / ".spark-gpu-bind-saving-elsewhere-1-1-a_1"
@@ -77,5 +83,43 @@ def test_a_claim_that_is_renewed_never_lapses(tmp_path, clock):
 
     claim.touch()
     clock.sleep = sleep
-    with claims.claimed(*locate(tmp_path, None)[1:]):
-        assert clock.waited == 140
+    with (
+        pytest.warns(UserWarning, match=f"Waiting for another.*{claim.name}") as warned,
+        claims.claimed(*locate(tmp_path, None)[1:]),
+    ):
+        assert (clock.waited, len(warned)) == (140, 1)
+
+
+def test_a_frozen_holder_on_this_host_keeps_its_claim(tmp_path, claimed, clock, monkeypatch):
+    monkeypatch.setattr(claims, "RENEWAL_SECONDS", 9999)
+    with claimed() as require_held:
+        with pytest.raises(BlockingIOError), claimed():
+            pass
+        require_held()
+
+
+@pytest.mark.parametrize(("age", "seconds"), [(0, 610), (500, 610), (700, 40)])
+def test_a_save_gives_another_hosts_claim_ten_minutes(tmp_path, clock, age, seconds):
+    (claim := tmp_path / ".spark-gpu-bind-saving-elsewhere-1-1-1").touch()
+    os.utime(claim, (time.time() - age,) * 2)
+    Folder(tmp_path, None, ["a"]).replace({"a": b""}, lambda old: None)
+    assert clock.waited == seconds
+
+
+def test_a_lost_claim_is_not_renewed(tmp_path, claimed, monkeypatch):
+    class ThreeRenewals(threading.Event):
+        turns = iter([False, False, False, True])
+
+        def wait(self, _):
+            lost.wait()
+            return next(self.turns) and not renewed.set()
+
+    lost, renewed = threading.Event(), threading.Event()
+    fake = SimpleNamespace(Event=ThreeRenewals, Thread=threading.Thread)
+    monkeypatch.setattr(claims, "threading", fake)
+    with claimed() as require_held:
+        next(tmp_path.iterdir()).unlink()
+        lost.set()
+        renewed.wait()
+        with pytest.raises(ModelFileError, match="took over"):
+            require_held()

@@ -69,7 +69,7 @@ def test_a_save_that_fails_at_any_step_leaves_the_old_files(tmp_path, monkeypatc
 
 
 def test_a_first_save_that_failed_does_not_occupy_the_folder(tmp_path, monkeypatch):
-    for first, count in itertools.product([0, 1, *range(3, 15)], [1, 1000]):  # 2 only tidies up
+    for first, count in itertools.product(range(12), [1, 1000]):
         with pytest.raises(ModelFileError, match="No space"), failing(monkeypatch, first, count):
             save(path := tmp_path / f"{first}-{count}", b"1")
         Folder(path, None, NAMES).replace({"b": b""}, approve=lambda old: pytest.fail(str(old)))
@@ -83,6 +83,35 @@ def test_a_killed_save_leaves_the_old_files_and_blocks_nobody(tmp_path):
     assert load(tmp_path) == b"1"
     save(tmp_path, b"3")
     assert (load(tmp_path), sorted(os.listdir(tmp_path))) == (b"3", ["b", "c", "metadata"])
+
+
+@pytest.mark.parametrize("frozen_after", [".zip", *NAMES])
+def test_a_save_that_lost_its_claim_raises_and_leaves_the_newer_files(
+    tmp_path, monkeypatch, frozen_after
+):
+    def write(system, path, data):
+        real(system, path, data)
+        if path.endswith(frozen_after) and "-saving-" not in path:
+            monkeypatch.undo()
+            next(tmp_path.glob(".*-saving-*")).unlink()
+            save(tmp_path, b"3")
+
+    save(tmp_path, b"1")
+    real = systems.Arrow.write
+    monkeypatch.setattr(systems.Arrow, "write", write)
+    with pytest.raises(ModelFileError, match="took over"):
+        save(tmp_path, b"2")
+    assert load(tmp_path) == b"3"
+
+
+def test_a_killed_save_does_not_hide_what_an_earlier_version_saves_next(tmp_path, monkeypatch):
+    save(tmp_path, b"1")
+    with pytest.raises(ModelFileError), failing(monkeypatch, 9, 1000):
+        save(tmp_path, b"2")
+    for name in NAMES:  # as that version does: it writes the files, and deletes its archive
+        (tmp_path / name).write_bytes(b"3" * 1000)
+    (tmp_path / ".spark-gpu-bind-previous.zip").unlink(missing_ok=True)
+    assert load(tmp_path) == b"3"
 
 
 def test_threads_and_processes_save_and_load_at_once(tmp_path):

@@ -116,7 +116,9 @@ class FitCheckpoints:
         """Delete a job's files, except those that another fit wrote after this one looked."""
         with explaining("delete", place.location):
             for name in self._names.pop(job, []):
-                if name.endswith(".failed") or _is_format_2(name):
+                if job == _FORMAT_1:  # it has no record, so it counts for as long as it is there
+                    place.system.delete(f"{place.path}/{name}", folder=True)
+                elif name.endswith(".failed") or _is_format_2(name):
                     place.system.delete(f"{place.path}/{name}")
                 else:
                     WholeFolder(place.system, f"{place.path}/{name}").delete()
