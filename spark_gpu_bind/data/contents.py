@@ -59,6 +59,8 @@ def _streams(array: pa.Array) -> Iterator[memoryview]:
         yield memoryview(array.buffers()[2] or b"")[edges[0] : edges[len(array)]]
     elif not pa.types.is_null(array.type):
         array = array.cast(pa.uint8()) if pa.types.is_boolean(array.type) else array
+        if pa.types.is_floating(array.type):  # Spark's sort does not tell -0.0 from 0.0
+            array = pc.add(array, pa.scalar(0, array.type))
         width = array.type.bit_width // 8
         yield memoryview(array.buffers()[1] or b"")[array.offset * width :][: len(array) * width]
 

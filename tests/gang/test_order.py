@@ -130,3 +130,21 @@ def test_checkpoints_of_format_1_resume_in_their_own_order(spark, tmp_path, name
         with pytest.raises(sgb.GpuBindError, match="InterruptedError"):
             run(spark, name, folder, stop=16)
     assert run(spark, name, folder) == json.loads((RELEASED / "undisturbed.json").read_text())[name]
+
+
+@pytest.mark.versions
+def test_a_table_of_many_columns_is_ordered(spark):
+    table = spark.range(9).selectExpr(*(f"id + {n} c{n}" for n in range(100)))
+    assert sgb.run(lambda ctx: ctx.rows, table, 2, device="cpu", validation=table) == [5, 4]
+
+
+@pytest.mark.versions
+def test_rows_that_sparks_keys_call_equal_have_one_order_and_digest(spark):
+    def served(ctx):
+        order = ctx.training.settle()
+        return order.digest(), [row["times"] for row in rows_of(order.batches(None))]
+
+    columns = ["map('at', timestamp_micros(id div 2)) times", "if(id % 2 = 0, 0d, double('-0')) x"]
+    up, down = (spark.range(*ends, 1).selectExpr(*columns) for ends in [(0, 8, 1), (7, -1, -1)])
+    options = {"device": "cpu", "direct_read": False}
+    assert sgb.run(served, up, **options) == sgb.run(served, down, **options)

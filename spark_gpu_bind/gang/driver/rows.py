@@ -18,7 +18,12 @@ from spark_gpu_bind.storage.executor_files import ExecutorFiles
 # For training and for validation. Spark would merge the two if their numbers were equal.
 _PARTITIONS_FOR_EACH_RANK = 16, 8
 _UNORDERED = re.compile(r"map<|variant|\binterval(?![ :\w])|\bgeo(metry|graphy)\(")
-_DIGEST = "spark_gpu_bind_digest"
+# Unequal values can have equal keys: texts under a collation, and times in JSON's milliseconds.
+_TIES = re.compile(r" collate |variant|map<.*timestamp|timestamp.*map<")
+_MICROSECONDS = {
+    "timestampFormat": "yyyyMMddHHmmssSSSSSSXXX",
+    "timestampNTZFormat": "yyyyMMddHHmmssSSSSSS",
+}
 _VALIDATES, _FILES = "spark_gpu_bind_validates", "spark_gpu_bind_files"
 
 
@@ -86,12 +91,11 @@ def _ordered_by_contents(rows: DataFrame, partitions: int) -> DataFrame:
     if not rows.columns:
         return rows
     keys = [_as_text(n) if _UNORDERED.search(kind) else column(n) for n, kind in rows.dtypes]
-    # A collation can call texts equal that are not.
-    spellings = [_as_text(name) for name, kind in rows.dtypes if " collate " in kind]
-    hashed = rows.withColumn(_DIGEST, F.xxhash64(*map(F.xxhash64, keys)))
-    spread = hashed.repartition(partitions, _DIGEST)
-    return spread.sortWithinPartitions(_DIGEST, *keys, *spellings).drop(_DIGEST)
+    spellings = [_as_text(name, _MICROSECONDS) for name, kind in rows.dtypes if _TIES.search(kind)]
+    # Not as a column: Spark's planning would then take twice as long for each column more.
+    digest = F.xxhash64(*map(F.xxhash64, keys))
+    return rows.repartition(partitions, digest).sortWithinPartitions(digest, *keys, *spellings)
 
 
-def _as_text(name: str) -> Column:
-    return F.to_json(F.struct(column(name)))
+def _as_text(name: str, options: dict[str, str] | None = None) -> Column:
+    return F.to_json(F.struct(column(name)), options)
