@@ -18,6 +18,11 @@ from spark_gpu_bind.storage import user_modules
 
 _PLAIN = (type(None), bool, int, float, complex, str)
 _NOT_BEHAVIOUR = ("__dict__", "__doc__", "__firstlineno__", "__slotnames__", "__weakref__")
+# Made from their owner's other attributes, with addresses: by abc, Pydantic and scikit-learn.
+_DERIVED = (
+    *("_abc", "__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"),
+    *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "_stop_words_id"),
+)
 _DEEPEST = 200  # well within Python's limit on recursion
 
 
@@ -81,6 +86,9 @@ class Walk:
         steps = (step for each in user_modules.nested(code) for step in dis.get_instructions(each))
         return {step.argval for step in steps if step.opname in loads} - {"__file__"}
 
+    def attributes(self, function: types.FunctionType) -> list[object]:
+        return list(vars(function).items())
+
     def is_sent_by_name(self, value: type | types.FunctionType) -> bool:
         by_value = cloudpickle.list_registry_pickle_by_value()  # type: ignore[no-untyped-call]
         inside = (f"{value.__module__}.".startswith(f"{module}.") for module in by_value)
@@ -91,7 +99,7 @@ class Walk:
             case list() | tuple() | set() | frozenset() if type(value).__module__ == "builtins":
                 return list(value)
             case dict() if type(value) is dict:
-                return list(value.items())
+                return [p for p in value.items() if not (type(p[0]) is str and p[0] in _DERIVED)]
             case types.ModuleType():
                 self.modules.add(value.__name__)
                 return [value.__name__]
@@ -108,9 +116,11 @@ class Walk:
         return self._object_parts(value)
 
     def _object_parts(self, value: object) -> list[object]:
-        # These two are pickled with an address and a serial number.
+        # These are pickled with an address or a serial number.
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.TypedStorage):
-            return [value.dtype, torch.ByteTensor().set_(value._untyped_storage.cpu()).numpy()]
+            return [value.dtype, value._untyped_storage]
+        if torch and isinstance(value, torch.UntypedStorage):
+            return [torch.ByteTensor().set_(value.cpu()).numpy()]
         if type(value).__name__ == "Broadcast" and hasattr(value, "value"):
             return [value.value]
         with contextlib.suppress(Exception):
@@ -123,7 +133,7 @@ class Walk:
         if not self.is_sent_by_name(kind):
             own = [
                 pair for pair in vars(kind).items()
-                if not pair[0].startswith(("_abc", *_NOT_BEHAVIOUR))
+                if not pair[0].startswith((*_DERIVED, *_NOT_BEHAVIOUR))
             ]  # fmt: skip
             return [kind.__name__, kind.__bases__, own]
         self.modules.add(kind.__module__)
@@ -148,7 +158,8 @@ class Walk:
         self.modules.update(user_modules.imports_of(code, scope.get("__package__") or ""))
         filled = (cell for cell in function.__closure__ or () if cell != types.CellType())
         cells = [cell.cell_contents for cell in filled]
-        return [code, function.__defaults__, function.__kwdefaults__, cells, used]
+        parts: list[object] = [code, function.__defaults__, function.__kwdefaults__, cells, used]
+        return [*parts, *self.attributes(function)]
 
 
 def _pickled(value: object) -> bytes:

@@ -1,8 +1,10 @@
 import sys
 import zipfile
 
+import pydantic
 import pytest
 from harness import python
+from sklearn.feature_extraction.text import TfidfVectorizer
 
 from spark_gpu_bind.storage.fingerprint import fingerprint
 
@@ -110,7 +112,24 @@ def test_a_tensor_counts_by_its_values():
     def digest(seed):
         torch.manual_seed(seed)
         models.append(torch.nn.Linear(2, 2).bfloat16())
-        return fingerprint(models[-1])
+        models.append(torch.randint(999, (3,)).to(torch.uint16))
+        return fingerprint(models[-2]), fingerprint(models[-1])
 
     models = []
-    assert digest(1) == digest(1) != digest(2)
+    assert digest(1) == digest(1) and not {*digest(1)} & {*digest(2)}
+
+
+def test_addresses_that_libraries_keep_make_no_difference_but_a_functions_attributes_do():
+    def digest(rate=1, text="cat", decay=0):
+        class Config(pydantic.BaseModel):
+            lr: float = rate
+
+        def train():
+            pass
+
+        train.decay = decay
+        alive.append([Config(), TfidfVectorizer(stop_words=["the", "an"]).fit([text]), train])
+        return fingerprint(alive[-1])
+
+    alive = []
+    assert digest() == digest() not in (digest(rate=2), digest(text="dog"), digest(decay=1))

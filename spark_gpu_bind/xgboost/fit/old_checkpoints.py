@@ -70,5 +70,8 @@ class _Format2Walk(Walk):
         inner = (self.global_names(each) for each in code.co_consts if isinstance(each, CodeType))
         return set(code.co_names).union(*inner)
 
+    def attributes(self, function: FunctionType) -> list[object]:
+        return []
+
     def is_sent_by_name(self, value: type | FunctionType) -> bool:
         return is_importable(value)
