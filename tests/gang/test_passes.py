@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -245,3 +246,94 @@ def test_other_arguments_cannot_continue_a_loop():
     (rank := Rank(disk)).load()
     with pytest.raises(SettingError, match=r"saved in batches\(3, shuffle=True, seed=7\)"):
         list(rank.batches(4))
+
+
+SIDE_PASSES = [
+    lambda rank, batches: list(batches),
+    lambda rank, batches: list(itertools.islice(batches, 3)),
+    lambda rank, batches: list(rank.batches(4)),
+    lambda rank, batches: list(rank.batches(4, seed=None)),
+]
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(["one loop", "count steps", "for", "zip"]),
+    st.sampled_from(SIDE_PASSES),
+    st.frozensets(st.integers(1, 20)),
+    st.lists(st.integers(1, 12), max_size=4),
+)
+def test_a_pass_before_the_training_gets_its_own_rows_and_leaves_the_place(
+    shape, side_pass, saves, lives
+):
+    def look(rank, _):
+        served.append(side_pass(rank, rank.batches()))
+        return True
+
+    job, served = Job(shape, step_saves=saves, looks_after_load=(look,)), []
+    undisturbed, *resumed = (killed_and_resumed(job, each) for each in ([], lives))
+    assert resumed == [undisturbed] and served == served[:1] * len(served)
+
+
+@pytest.mark.parametrize("records_phase", [False, True])
+@pytest.mark.parametrize("lives", range(1, 26, 3))
+def test_two_loops_of_several_epochs_each_keep_their_own_place(records_phase, lives):
+    def job(rank):
+        state = rank.load()
+        if not (records_phase and state["epoch"]):
+            for batch in rank.batches(epochs=2):
+                state["seen"].append(["first", batch])
+                rank.save(state)
+        rank.save(state := state | {"epoch": 1})
+        for batch in rank.batches(epochs=3):
+            state["seen"].append(["second", batch])
+            rank.save(state)
+        return state["seen"]
+
+    assert killed_and_resumed(job, [lives, 2]) == job(Rank([]))
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_a_loop_that_may_or_may_not_continue_another_is_refused_until_it_is_told(sets_epoch):
+    def job(rank):
+        state, batches = rank.load(), rank.batches()
+        if sets_epoch:
+            batches.set_epoch(len(state["seen"]) // len(batches))
+        for batch in batches:  # the first epoch, or the rest of a later one
+            step(rank, state, batch)
+        while len(state["seen"]) < 15:
+            for batch in batches:
+                step(rank, state, batch)
+        return state["seen"]
+
+    def step(rank, state, batch):
+        state["seen"].append(batch)
+        if len(state["seen"]) in (7, 9):
+            rank.save(state)
+
+    if sets_epoch:
+        assert killed_and_resumed(job, [1]) == job(Rank([]))
+    else:
+        with pytest.raises(SettingError, match="saved in another loop"):
+            killed_and_resumed(job, [1])
+
+
+def test_a_resumed_loop_that_has_nothing_left_says_so(caplog):
+    assert killed_and_resumed(Job("for", step_saves={5}), [6]) == Job("for")(Rank([]))
+    assert caplog.text.count("serves no more") == 1
+
+
+def test_a_save_is_refused_while_the_batches_are_read_ahead_or_replayed():
+    def cycle(batches):
+        while True:
+            yield from batches
+
+    next(endless := cycle((rank := Rank([])).batches()))
+    rank.save({})
+    with ThreadPoolExecutor() as ahead:
+        ahead.submit(next, endless).result()
+    with pytest.raises(SettingError, match="Another thread"):
+        rank.save({})
+    itertools.cycle((rank := Rank([])).batches())
+    with pytest.raises(SettingError, match="while True: yield from batches"):
+        rank.save({})

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator
 
 import pyarrow as pa
 
+from spark_gpu_bind.gang.rank import sites
 from spark_gpu_bind.gang.rank.split import Batch, Epochs
 
 Pass = Generator[Batch, None, None]
@@ -39,6 +40,7 @@ class Batches:
         return self._source.steps * self._epochs
 
     def __iter__(self) -> Pass:
+        self._passes.cycled |= self._source.split.name == "train" and sites.calls_cycle()
         begun = self._by_hand.get(self._passes.loaded)
         latest = begun if begun and not self._spent.is_set() else self._new_pass()
         self._by_hand, self._latest = {}, weakref.ref(latest)
