@@ -58,7 +58,7 @@ REASONS = {
     "accelerate.Accelerator.gather_for_metrics": "The ranks' batches differ in size.",
     "accelerate.accelerator.save_accelerator_state": "Its state lacks the dataset's epoch.",
     "accelerate.accelerator.load_accelerator_state": "The same.",
-    "lightning._FitLoop.on_advance_start": "It tells an IterableDataset nothing of its epoch.",
+    "lightning._FitLoop.setup_data": "It tells an IterableDataset nothing of its epoch.",
     "lightning._TrainingEpochLoop.on_run_start": "It resumes an epoch from its first batch.",
     # In a rank that has called ctx.dataset: gang/rank/dataset.py.
     "torch.utils.data.DataLoader.__iter__": "A worker's copy of a dataset forgets its epochs.",

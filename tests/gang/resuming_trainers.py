@@ -18,6 +18,18 @@ LOADERS = {
 }
 
 
+def wrapped(rows):
+    """In a dataset of the user's own, which has no length."""
+    import torch
+
+    class Unsized(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(self.rows)
+
+    (dataset := Unsized()).rows = rows
+    return dataset
+
+
 def lightning(ctx, folder, resuming):
     import lightning
     import torch
@@ -45,6 +57,8 @@ def lightning(ctx, folder, resuming):
         return {"seen": model.seen, "weight": model.weight.item()}
 
     def loader(name):
+        if name == "unsized":
+            return torch.utils.data.DataLoader(wrapped(ctx.dataset(SIZE, shuffle=True)), None)
         if name == "batches":
             return ctx.batches(SIZE, shuffle=True)
         return torch.utils.data.DataLoader(ctx.dataset(SIZE, shuffle=True), None, **LOADERS[name])
@@ -54,8 +68,15 @@ def lightning(ctx, folder, resuming):
             ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
             ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=2),
         ]
+        fit(
+            loader("unsized"),
+            callbacks=[
+                ModelCheckpoint(folder, "unsized-{step}", save_top_k=-1, every_n_train_steps=2)
+            ],
+        )
         return fit(loader("alone"), callbacks=savers)
     cases = [("alone", "step=12"), ("batches", "step=8"), ("persistent", "step=2")]
+    cases += [("unsized", f"unsized-step={step}") for step in (6, 8)]
     cases += [(name, saved) for name in ("alone", "workers") for saved in ("epoch=0", "step=8")]
     return {f"{name} {saved}": fit(loader(name), saved) for name, saved in cases}
 
@@ -70,14 +91,14 @@ def transformers(ctx, folder, resuming):
             loss = (super().forward(id[:, None] / 9) - 1).square() if self.training else id.float()
             return {"loss": loss.mean(), "logits": id}
 
-    def trainer(**options):
+    def trainer(evaluated=SIZE, **options):
         torch.manual_seed(0)
         model, rows = Model(1, 1), ctx.dataset(shuffle=True)
         model.seen = []
         settings = transformers.TrainingArguments(
             str(folder), use_cpu=not ctx.device.is_gpu, num_train_epochs=3, save_steps=2,
             save_strategy="no" if resuming else "steps", report_to=[], disable_tqdm=True,
-            per_device_train_batch_size=SIZE, per_device_eval_batch_size=SIZE, **options,
+            per_device_train_batch_size=SIZE, per_device_eval_batch_size=evaluated, **options,
         )  # fmt: skip
         return transformers.Trainer(
             model, settings, rows.collate, rows, ctx.dataset(split="validation"),
@@ -93,7 +114,10 @@ def transformers(ctx, folder, resuming):
     return {
         **{f"{n} {step}": train(step, dataloader_num_workers=n) for n in (0, 2) for step in (6, 8)},
         "drop_last": train(dataloader_drop_last=True),
-        "evaluated": [trainer(dataloader_num_workers=n).evaluate() for n in (0, 1)],
+        "evaluated": [
+            trainer(size, dataloader_num_workers=n).evaluate()
+            for size, n in [(SIZE, 0), (SIZE, 1), (1, 0)]
+        ],
     }
 
 
@@ -113,6 +137,8 @@ def accelerate(ctx, folder, resuming):
             seen.append(batch["id"].tolist())
             if len(seen) == len(loader) + 2 and not resuming:
                 accelerator.save_state(str(folder))
+    held_out = torch.cat([batch["id"] for batch in ctx.batches(SIZE, split="validation")])
+    assert sorted(accelerator.gather_for_metrics(held_out).tolist()) == list(range(HELD_OUT))
     return seen
 
 
@@ -122,10 +148,15 @@ def plain_loader(ctx, folder, resuming):
 
     options = LOADERS["workers" if resuming else "alone"]
     loader = torch.utils.data.DataLoader(ctx.dataset(SIZE, shuffle=True, seed=1), None, **options)
+    held_out = torch.utils.data.DataLoader(
+        wrapped(ctx.dataset(SIZE, split="validation")), None, num_workers=1
+    )
     first, seen = ctx.load_checkpoint() or 0, []
     next(iter(loader))
     for epoch in range(first, 3):
         seen += [batch["id"].tolist() for _, batch in zip(range(len(loader)), loader, strict=False)]
+        if resuming:  # which must not use up an epoch of the training rows
+            assert len(list(held_out)) == 3
         if epoch == 0:
             ctx.save_checkpoint(1)
     return seen

@@ -39,7 +39,7 @@ class RankDataset(IterableDataset):  # type: ignore[misc]
         # For workers: a loop's serial number and its epoch. Persistent ones read shared memory.
         self._told: list[int] | None = None
         self._told_again: torch.Tensor | None = None
-        self._used_in_worker = False
+        self._used_in_worker = self._fills = False
         _datasets[next(_serials)] = self
 
     def __len__(self) -> int:
@@ -78,12 +78,13 @@ class RankDataset(IterableDataset):  # type: ignore[misc]
                 batch[name] = torch.stack(values)
         return self._padded(batch)
 
-    def in_equal_steps(self, loader: DataLoader, drop_last: bool) -> DataLoader:
+    def in_equal_steps(self, loader: DataLoader, drop_last: bool, fills: bool) -> DataLoader:
         """A loader like the given one of this dataset, with as many steps on every rank.
 
         Args:
             loader: It may batch the dataset's rows itself.
             drop_last: Whether such a loader serves only full batches.
+            fills: Whether a step without rows gets a repeated one, which the caller leaves out.
 
         Raises:
             SettingError: Both batch the rows, in other sizes.
@@ -97,6 +98,7 @@ class RankDataset(IterableDataset):  # type: ignore[misc]
             )
         source = replace(self.source, size=size, drop_last=drop_last or self.source.drop_last)
         steps = RankDataset(source, self._choice, self._pad, "lists")
+        steps._fills = fills and min(source.split.counts) > 0
         options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
         return DataLoader(steps, batch_size=None, collate_fn=loader.collate_fn, **options)
 
@@ -137,6 +139,9 @@ class RankDataset(IterableDataset):  # type: ignore[misc]
         return self._told[1]
 
     def _converted(self, tables: Iterator[pa.Table]) -> Iterator[object]:
+        if self._fills:
+            filling = pa.Table.from_batches([next(self.source.split.store.batches())[:1]])
+            tables = (table if table.num_rows else filling for table in tables)
         batches = (self._choice.batch(table, TorchFormat(CPU)) for table in tables)
         if self._items == "batches":
             return map(self._padded, batches)
@@ -160,10 +165,10 @@ class RankDataset(IterableDataset):  # type: ignore[misc]
                 "them different numbers of steps, and they would hang. Use "
                 "DataLoader(ctx.dataset(batch_size=N), batch_size=None)."
             )
-        if self._items != "rows" and min(counts) < len(self):
+        if self._items != "rows" and min(counts) < len(self) and not self._fills:
             raise DataError(
                 f"A rank holds {min(counts)} rows for {len(self)} steps, and a trainer cannot take "
-                "an empty batch. Raise batch_size, or use fewer workers."
+                "an empty batch. Turn on drop_last, raise batch_size, or use fewer workers."
             )
 
 
@@ -193,8 +198,9 @@ def count_epochs_outside_workers() -> None:
     @functools.wraps(stock)
     def iterate(loader: DataLoader) -> object:
         given = loader.dataset
-        # The user's own dataset may wrap any of ours.
-        ours = [given] if isinstance(given, RankDataset) else list(_datasets.values())
+        held = [given, *getattr(given, "__dict__", {}).values()]
+        # The user's own dataset may also reach any of ours in a way that cannot be seen.
+        ours = [each for each in held if isinstance(each, RankDataset)] or list(_datasets.values())
         if ours and loader.num_workers and isinstance(given, IterableDataset):
             return through_workers(loader, ours)
         return stock(loader)

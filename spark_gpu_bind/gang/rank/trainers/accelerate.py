@@ -23,7 +23,7 @@ _UNSHARDED = {
 
 def adapt(rank: int, passes: Passes, home: ModuleType) -> None:
     _prepare_without_sharding(home)
-    _gather_each_row_once(home)
+    _gather_each_row_once(passes, home)
     _keep_the_epoch(rank, passes, home)
 
 
@@ -39,7 +39,9 @@ def _prepare_without_sharding(home: ModuleType) -> None:
             drop_last = loader.drop_last
             if frame := caller("Trainer."):  # which keeps it from an IterableDataset's loader
                 drop_last |= frame.f_locals["self"].args.dataloader_drop_last
-            loader, options = loader.dataset.in_equal_steps(loader, drop_last), options | _UNSHARDED
+            evaluates = bool(caller("Trainer.get_eval_dataloader", "Trainer.get_test_dataloader"))
+            loader = loader.dataset.in_equal_steps(loader, drop_last, fills=evaluates)
+            options |= _UNSHARDED
         return stock(loader, *arguments, **options)
 
     patches.install("accelerate.accelerator.prepare_data_loader", home, prepare)
@@ -51,7 +53,7 @@ def _shares_rows(options: Mapping[str, Any]) -> bool:
     return any(not axis.startswith("dp") and mesh[axis].size() > 1 for axis in mesh.mesh_dim_names)
 
 
-def _gather_each_row_once(home: ModuleType) -> None:
+def _gather_each_row_once(passes: Passes, home: ModuleType) -> None:
     """Accelerate's own loaders give all ranks batches of one size, by repeating rows."""
     import torch
 
@@ -64,10 +66,13 @@ def _gather_each_row_once(home: ModuleType) -> None:
         self: Any, input_data: object, use_gather_object: bool = False
     ) -> object:
         loader = self.gradient_state.active_dataloader
-        if not isinstance(dataset := getattr(loader, "dataset", None), RankDataset):
+        rows: list[int] = []  # each rank's in this step, if a loop is running
+        if isinstance(dataset := getattr(loader, "dataset", None), RankDataset):
+            step = dataset.loop.taken - (1 if loader.end_of_dataloader else 2)  # it reads one ahead
+            rows = [dataset.source.sizes(rank)[step] for rank in range(self.num_processes)]
+            full = dataset.source.size
+        elif loader is not None or not passes.in_use:
             return stock(self, input_data, use_gather_object)
-        source = dataset.source
-        step = dataset.loop.taken - (1 if loader.end_of_dataloader else 2)  # it reads one ahead
 
         def gather(tensor: torch.Tensor) -> object:
             if not tensor.ndim:
@@ -75,8 +80,10 @@ def _gather_each_row_once(home: ModuleType) -> None:
             lengths = self.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
             filling = tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])
             parts = self.gather(torch.cat([tensor, filling])).tensor_split(len(lengths))
-            if set(lengths) == {source.size}:  # Trainer repeats a loss as for a full batch
-                lengths = [source.sizes(rank)[step] for rank in range(len(lengths))]
+            if rows and set(lengths) == {full}:
+                lengths = rows  # Trainer repeats a loss as for a full batch
+            elif rows:  # a rank without rows was given a filling
+                lengths = [real and length for real, length in zip(rows, lengths, strict=True)]
             return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
         try:
@@ -84,7 +91,7 @@ def _gather_each_row_once(home: ModuleType) -> None:
         except TypeError:
             use_gather_object = True
         if use_gather_object:
-            return stock(self, input_data, True)
+            return stock(self, input_data if not rows or rows[self.process_index] else [], True)
         return home.recursively_apply(gather, input_data)
 
     patches.install(
