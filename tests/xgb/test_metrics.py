@@ -52,9 +52,16 @@ def test_a_classifiers_metrics_are_the_tables(engine, classes, names):
     values = {"features": "x", "weight": "weight", "validation": "held", "balance": False}
     estimator = engine.make(XGBClassifier, eval_metric=names, custom_metric=f1, **values)
     model = estimator.fit(halves)
-    for name, rows in {"train": frame[~frame.held], "validation": frame[frame.held]}.items():
-        matrix = xgb.DMatrix(rows[["x"]], rows.label, weight=rows.weight)
-        expected = scores_of_one_process(model.get_booster(), matrix, names, f1)
+    booster = model.get_booster()
+
+    def scores(_):
+        parts = frame[~frame.held], frame[frame.held]
+        matrices = (xgb.DMatrix(rows[["x"]], rows.label, weight=rows.weight) for rows in parts)
+        return [scores_of_one_process(booster, matrix, names, f1) for matrix in matrices]
+
+    # For several classes XGBoost's GPU build asks for a GPU, which the guarded driver lacks.
+    both = scores(None) if engine.device == "cpu" else sgb.run(scores, device=engine.device)[0]
+    for name, expected in zip(("train", "validation"), both, strict=True):
         assert last(model.evals_result[name]) == pytest.approx(expected, abs=1e-5)
 
 
