@@ -22,8 +22,15 @@ import model_work
 from bench import python_mib, sampling
 from model_engines import ENGINES, Setup
 
-ALONE = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c"]
-ALONE += ['ip link set lo up && hostname localhost && exec "$@"', "sh"]
+# GPU images often lack `ip`, so Python brings the loopback interface up.
+LOOPBACK_UP = """
+import fcntl, os, socket, struct, sys
+SET_INTERFACE_FLAGS, UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
+socket.sethostname("localhost")
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+ALONE = ["unshare", "--map-root-user", "--net", "--uts", sys.executable, "-c", LOOPBACK_UP]
 VARIABLES = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "DO_NOT_TRACK": "1"}
 VARIABLES |= {"RAY_USAGE_STATS_ENABLED": "0", "DAFT_PROGRESS_BAR": "0"}
 # These need no time to get up to speed, and the last would take minutes. All files are alike.
@@ -107,7 +114,8 @@ def main():
                 totals[engine] = seen["total"] / setup.rows
     if not all(math.isclose(each, min(totals.values()), rel_tol=1e-3) for each in totals.values()):
         raise SystemExit(f"The results differ: {totals}")
-    print(f"Results agree within 0.1%: {', '.join(totals)}")
+    if totals:
+        print(f"Results agree within 0.1%: {', '.join(totals)}")
     if failed:
         raise SystemExit(f"These engines failed, as printed above: {', '.join(failed)}")
 
