@@ -161,15 +161,23 @@ def fit_and_predict(source):
 
 
 def packing(bench):
-    """With and without packing at the scan, which is the session's one extra strategy."""
-    session = bench.spark._jsparkSession.experimental()
-    use = getattr(session, "extraStrategies_$eq")
+    """With and without packing at the scan, which is one of the session's extra strategies."""
+    session, jvm = bench.spark._jsparkSession.experimental(), bench.spark._jvm
+
+    def use(strategies):
+        getattr(session, "extraStrategies_$eq")(jvm.PythonUtils.toSeq(strategies))
+
     for source in ("joined", "plain", "wide"):
         frame = SOURCES[source](bench)
-        model, own = estimator(bench).fit(frame.limit(1000)), session.extraStrategies()
+        model = estimator(bench).fit(frame.limit(1000))
+        model.transform(frame)  # which installs the strategies
+        own = [session.extraStrategies().apply(n) for n in range(session.extraStrategies().size())]
+        others = [each for each in own if each.getClass().getSimpleName() != "Packing"]
         names = [f"predict, {source}: {how}" for how in ("packed by Spark", "packed at the scan")]
-        for name, strategies in zip(names, (own.take(0), own), strict=True):
+        for name, strategies in zip(names, (others, own), strict=True):
             use(strategies)
+            plan = model.transform(frame).select("prediction")._jdf.queryExecution().executedPlan()
+            assert ("PackColumns" in plan.toString()) == (strategies is own)
             bench.time(name, lambda model=model, frame=frame: total(model.transform(frame)))
         bench.agree({name: bench.answers.get(name) for name in names}, 1e-9)
         bench.compare(*reversed(names))
