@@ -157,3 +157,9 @@ def nonzero_entries(array: pa.Array, width: int, name: str) -> Entries:
     values = lists.flatten().to_numpy(zero_copy_only=False).astype(np.float32)
     kept = values != 0
     return Entries(np.repeat(rows, counts)[kept], columns[kept], values[kept])
+
+
+def without_negative_zero(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Arrow tells -0.0 from 0.0, where Spark and Python do not."""
+    floating = pa.types.is_floating(column.type)
+    return pc.add(column, pa.scalar(0.0, column.type)) if floating else column

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from spark_gpu_bind.data.arrays import is_list
+from spark_gpu_bind.data.arrays import is_list, without_negative_zero
 
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
@@ -59,8 +59,7 @@ def _streams(array: pa.Array) -> Iterator[memoryview]:
         yield memoryview(array.buffers()[2] or b"")[edges[0] : edges[len(array)]]
     elif not pa.types.is_null(array.type):
         array = array.cast(pa.uint8()) if pa.types.is_boolean(array.type) else array
-        if pa.types.is_floating(array.type):  # Spark's sort does not tell -0.0 from 0.0
-            array = pc.add(array, pa.scalar(0, array.type))
+        array = without_negative_zero(array)  # or two rows that Spark's sort calls equal could swap
         width = array.type.bit_width // 8
         yield memoryview(array.buffers()[1] or b"")[array.offset * width :][: len(array) * width]
 

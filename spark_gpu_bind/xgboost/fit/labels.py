@@ -47,9 +47,3 @@ def bounds(labels: NDArray[np.float32], name: str) -> tuple[NDArray[np.float32],
         f"The label {name!r} {problem}. survival:aft takes label=[lower, upper], with 0 <= lower "
         "<= upper. Where a bound is unknown, make the lower 0, or the upper float('inf')."
     )
-
-
-def without_negative_zero(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """Arrow's sets tell -0.0 from 0.0, where Spark and Python do not."""
-    floating = pa.types.is_floating(column.type)
-    return pc.add(column, pa.scalar(0.0, column.type)) if floating else column

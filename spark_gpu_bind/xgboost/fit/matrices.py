@@ -22,7 +22,7 @@ from spark_gpu_bind.xgboost.features.encoder import Encoder
 from spark_gpu_bind.xgboost.features.roles import GROUP, LABEL, MARGIN, VALIDATION, WEIGHT
 from spark_gpu_bind.xgboost.fit import rounds
 from spark_gpu_bind.xgboost.fit.gpu_memory import Paging, free_bytes, paging
-from spark_gpu_bind.xgboost.fit.labels import bounds, without_negative_zero
+from spark_gpu_bind.xgboost.fit.labels import bounds
 from spark_gpu_bind.xgboost.fit.statistics import rows_of
 from spark_gpu_bind.xgboost.saved.description import Label
 
@@ -144,8 +144,8 @@ class MatrixBuilder:
     def _numbers(self, table: pa.Table, role: str) -> NDArray[np.float32]:
         column = table.column(role)
         if role == LABEL and self.classes is not None:
-            known = without_negative_zero(pa.array(self.classes).cast(column.type))
-            codes = pc.index_in(without_negative_zero(column), known)
+            known = arrays.without_negative_zero(pa.array(self.classes).cast(column.type))
+            codes = pc.index_in(arrays.without_negative_zero(column), known)
             if codes.null_count:
                 stranger = column.filter(codes.is_null())[0].as_py()
                 raise DataError(

@@ -12,7 +12,7 @@ from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.gang.placement import Peer
 from spark_gpu_bind.xgboost.features.roles import LABEL, VALIDATION
 from spark_gpu_bind.xgboost.features.schema import CATEGORY, VECTOR, Feature, alias
-from spark_gpu_bind.xgboost.fit.labels import require_complete, without_negative_zero
+from spark_gpu_bind.xgboost.fit.labels import require_complete
 from spark_gpu_bind.xgboost.saved.description import Label
 
 WIDE_VECTOR = 1000
@@ -80,7 +80,9 @@ class RowStatistics:
             rows += batch.num_rows
             for key, seen in distinct.items():
                 seen.update(
-                    pc.unique(without_negative_zero(batch.column(key))).drop_null().to_pylist()
+                    pc.unique(arrays.without_negative_zero(batch.column(key)))
+                    .drop_null()
+                    .to_pylist()
                 )
                 self._require_few(open_ended[key], seen)
             for n, feature in enumerate(features):
