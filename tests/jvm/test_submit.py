@@ -102,7 +102,6 @@ def assert_masked(result, machine):
         assert machine.opened_by(task["pid"]) == {task["task"]} == {task["native"]}
 
 
-@pytest.mark.thorough
 def test_without_the_settings_the_driver_takes_gpu_0_and_native_threads_fail(standalone, touch_jar):
     result = last_json(standalone.submit([], "--class", "Touch", touch_jar, 2))
     assert result["driver"] == standalone.machine.uuids[0]

@@ -89,6 +89,7 @@ def test_a_deep_or_tangled_value_has_one():
     assert fingerprint(chain(1)) == fingerprint(chain(1)) != fingerprint(chain(2))
 
 
+@pytest.mark.xgboost_versions  # which CI runs on Python 3.12
 @pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="the key holds bytecode")
 def test_the_key_of_xgboosts_format_2_is_what_fc57db8_computed():
     program = """

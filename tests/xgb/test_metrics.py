@@ -24,8 +24,8 @@ def noisy(rows, classes=2, seed=0):
     return pd.DataFrame({"x": x, "label": label, "weight": random.uniform(0, 2, rows)})
 
 
-def scores_of_one_process(booster, matrix, names, custom=None):
-    booster.set_param([("eval_metric", name) for name in names])
+def scores_of_one_process(booster, matrix, names, custom=None, **parameters):
+    booster.set_param([*parameters.items(), *(("eval_metric", name) for name in names)])
     text = booster.eval_set([(matrix, "all")], feval=custom, output_margin=False)
     pairs = (each.removeprefix("all-").split(":") for each in text.split()[1:])
     return {name: float(score) for name, score in pairs}
@@ -72,9 +72,8 @@ def test_a_regressors_metrics_are_the_tables(engine):
     values = {"features": "x", "weight": "weight", "eval_metric": names, "quantile_alpha": 0.3}
     estimator = engine.make(XGBRegressor, n_estimators=2, balance=False, **values)
     model = estimator.fit(engine.table(frame).repartitionByRange(3, "x"))  # two go to rank 0
-    (booster := model.get_booster()).set_param("quantile_alpha", 0.3)
     matrix = xgb.DMatrix(frame[["x"]], frame.label, weight=frame.weight)
-    expected = scores_of_one_process(booster, matrix, names)
+    expected = scores_of_one_process(model.get_booster(), matrix, names, quantile_alpha=0.3)
     assert last(model.evals_result["train"]) == pytest.approx(expected, abs=1e-5)
 
 
