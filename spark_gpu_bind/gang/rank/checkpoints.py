@@ -101,8 +101,8 @@ class RankCheckpoints:
         name = f"{self._latest.number + 1 if self._latest else 1:09d}-{self._attempt}"
 
         def write() -> Part:
+            passes = self._training.passes.save()  # first, since it may refuse the save
             form, digest = self._folder.write(name, self._rank, state)
-            passes = self._training.passes.save()
             return Part(form=form, sha256=digest, rows=self._rows, passes=passes)
 
         def complete() -> None:
