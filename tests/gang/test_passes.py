@@ -337,3 +337,21 @@ def test_a_save_is_refused_while_the_batches_are_read_ahead_or_replayed():
     itertools.cycle((rank := Rank([])).batches())
     with pytest.raises(SettingError, match="while True: yield from batches"):
         rank.save({})
+
+
+def test_an_edited_program_with_a_pass_after_its_load_is_refused_until_the_pass_moves():
+    def count(rank, _):
+        assert len(list(rank.batches())) == 5
+        return True
+
+    def alone(program, rank):  # so that this test's own lines are no part of a loop's site
+        with ThreadPoolExecutor() as thread:
+            return thread.submit(program, rank).result()
+
+    job = Job("for", step_saves={4}, looks_after_load=(count,))
+    with pytest.raises(Killed):
+        alone(job, Rank(disk := [], 5))
+    with pytest.raises(SettingError, match="before load_checkpoint"):
+        alone(lambda rank: job(rank)[:], Rank(disk))
+    moved = Job("for", step_saves={4}, looks_before_load=(count,))
+    assert alone(lambda rank: moved(rank)[:], Rank(disk)) == job(Rank([]))

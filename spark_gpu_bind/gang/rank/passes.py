@@ -63,6 +63,7 @@ class Passes:
         self._counted: set[str] = set()  # statements, or keys if format 1 recorded them
         self._side_epochs: dict[str, int | None] = {}  # by statement; None once a save is in it
         self._side_passes: list[Loop] = []
+        self._openings: dict[str, str] = {}  # by key: the first attempt's first loop after its load
         self._saved: list[Loop] = []  # from a checkpoint, until a loop that continues one counts
         self._doubtful: dict[Loop, Loop | None] = {}  # not yet counted, with what each continues
         self._running: dict[Loop, int] = {}  # with the thread that took its last batch
@@ -117,6 +118,8 @@ class Passes:
         saved = self._doubtful[loop] = from_here or next(others, None)
         if saved is None:
             return
+        if not from_here:
+            self._require_no_side_pass(loop, saved)
         self._awaited_kinds = set()
         spent = saved.epoch * loop.steps + saved.step >= loop.epochs * loop.steps
         if spent and sites.is_another_statement(saved.site, loop.site):  # a look needs a batch
@@ -130,6 +133,18 @@ class Passes:
             )
         if from_here:
             self._count(loop)
+
+    def _require_no_side_pass(self, loop: Loop, saved: Loop) -> None:
+        """In an edited program, a side pass cannot be told from the loop that trains."""
+        had_one = self._side_epochs.get(self._openings.get(loop.key, "")) is not None
+        edited = not sites.is_another_statement(saved.site, loop.site)
+        told = loop.by_hand or loop.series == self._chosen_series or self._side_passes
+        if had_one and saved.awaited and edited and not told:
+            raise SettingError(
+                "The function has changed, and it made another pass over these rows before the "
+                "loop that was saved, so this loop could be either. Make that pass before "
+                "load_checkpoint, or resume with the function as it was."
+            )
 
     def took(self, loop: Loop) -> None:
         loop.step, loop.taken = loop.step + 1, loop.taken + 1
@@ -158,6 +173,8 @@ class Passes:
             self._next_epochs[loop.series] = max(unused, loop.first + loop.epochs)
         if self._side_epochs.get(loop.statement, None if self.restored else 0) is not None:
             self._side_epochs[loop.statement] = loop.first
+        if self.loaded and not (self.restored or self._has_saved or loop.by_hand):
+            self._openings.setdefault(loop.key, loop.statement)
         self._counted.add(loop.statement)
         self._last_counted.pop(loop.statement, None)
         self._last_counted[loop.statement] = loop
@@ -223,6 +240,7 @@ class Passes:
             "next_epochs": dict(self._next_epochs),
             "counted": sorted(self._counted),
             "side_epochs": dict(self._side_epochs),
+            "openings": dict(self._openings),
             "loops": [asdict(loop) for loop in loops if loop.kind],
             "looks": [asdict(replace(loop, kind="")) for loop in self._doubtful],
         }
@@ -232,6 +250,8 @@ class Passes:
         record = _from_format_1(*record) if isinstance(record, list) else record
         self._next_epochs, self._counted = dict(record["next_epochs"]), set(record["counted"])
         self._side_epochs = dict(record["side_epochs"])
+        passed = {key for key, loop in self._last_begun.items() if loop.taken > 1}  # already
+        self._openings = {key: s for key, s in record["openings"].items() if key not in passed}
         self._saved = [Loop(**loop) for loop in record["loops"]]
         self._doubtful = {Loop(**look): None for look in record["looks"]}
         self._last_counted, self.restored = {}, True
@@ -259,4 +279,5 @@ def _from_format_1(orders: int, positions: dict[str, list[int]]) -> dict[str, ob
         "loops": [asdict(loop) for loop in loops if loop.whole_job or not loop.finished],
         "looks": [],
         "side_epochs": {},
+        "openings": {},
     }
