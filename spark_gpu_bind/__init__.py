@@ -5,8 +5,8 @@
 
 On the driver, `configure` turns on the executor hook and `guard_driver`, and `audit` checks the
 result. In a task, `assignment` tells the GPU and `cached` keeps a model on it; `on_gpu` binds a
-task where the hook cannot be set. `predict_udf` scores a column, and `run` trains on several GPUs.
-Outside Spark, `bind_process` binds a program.
+task where the hook cannot be set. `predict_udf` scores a column, `llm_udf` does so with a language
+model, and `run` trains on several GPUs. Outside Spark, `bind_process` binds a program.
 
 `spark_gpu_bind.xgboost` has estimators, `spark_gpu_bind.testing` simulates GPUs, and
 `spark_gpu_bind.errors` has the errors, which all derive from `GpuBindError`.
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from spark_gpu_bind.gang.network import Network
     from spark_gpu_bind.gang.rank.context import RankContext
     from spark_gpu_bind.inference.predict import PredictUdf, predict_udf
+    from spark_gpu_bind.llm.udf import llm_udf
 
 __version__ = "0.2.0"
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "cached",
     "configure",
     "guard_driver",
+    "llm_udf",
     "load_checkpoint",
     "on_gpu",
     "predict_udf",
@@ -67,6 +69,7 @@ __getattr__, __dir__ = lazy_attributes(
         "gang.driver.script": ("run_script",),
         "gang.network": ("Network",),
         "inference.predict": ("PredictUdf", "predict_udf"),
+        "llm.udf": ("llm_udf",),
         "auditing.job": ("audit",),
         "auditing.report": ("AuditReport",),
         "driver.configure": ("configure",),

@@ -80,6 +80,10 @@ class ScoringError(GpuBindError):
     """`prepare` or a shared model raised, or its process died. The message holds the traceback."""
 
 
+class EngineError(GpuBindError):
+    """A model can answer no more calls. Its process ends, and Spark's retry loads it again."""
+
+
 class ModelFileError(GpuBindError):
     """A model or a checkpoint cannot be written or read."""
 

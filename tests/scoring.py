@@ -9,6 +9,7 @@ from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.loop import Loop
 from spark_gpu_bind.inference.model import LocalRunner
+from spark_gpu_bind.inference.pace import Pace
 from spark_gpu_bind.inference.preparation import Preparation
 from spark_gpu_bind.inference.sealed import Sealed
 from spark_gpu_bind.inference.user_model import UserModel
@@ -26,12 +27,22 @@ def scorer(
     ragged=False,
     format="numpy",
     preparers=2,
+    pace=None,
     **policy,
 ):
     preparation = prepare and Preparation(Sealed(None, cloudpickle.dumps(prepare)), preparers)
     columns, key = ColumnShapes(shapes, ragged), uuid.uuid4().hex
     return UserModel(
-        load, returns, format, size, columns, key, ["text"], BadRows(**policy), preparation
+        load,
+        returns,
+        format,
+        size,
+        columns,
+        key,
+        ["text"],
+        BadRows(**policy),
+        preparation,
+        pace=pace or Pace(),
     )
 
 

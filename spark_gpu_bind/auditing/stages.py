@@ -58,7 +58,7 @@ def advice(executors: Sequence[ExecutorReport]) -> list[str]:
 
 def _is_idle(used: StageUsage) -> bool:
     return (
-        used.held_seconds >= IDLE_SECONDS
+        used.held_seconds - used.loading_seconds >= IDLE_SECONDS
         and used.utilization is not None
         and used.utilization < IDLE_UTILIZATION
     )

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.data import arrays, formats
 from spark_gpu_bind.data.formats import NumpyFormat, Ragged, Staged, fits_a_device
 from spark_gpu_bind.errors import DataError
@@ -35,6 +36,11 @@ class Arguments:
     def array_bytes(self) -> int:
         return sum(value.nbytes for value in self.values if isinstance(value, np.ndarray))
 
+    def each_row(self) -> list["Arguments"]:
+        """For `give_to`: one row's values, without the batch's axis."""
+        rows = zip(*map(_entries, self.values), strict=True)
+        return [Arguments(1, list(row), self.form, self.names) for row in rows]
+
     def uploading(self, target: NumpyFormat) -> "Arguments":
         """The same for `give_to`, with the copies to the device under way."""
         return replace(self, values=[target.start_upload(value) for value in self.values])
@@ -59,6 +65,17 @@ class ColumnShapes:
 
     shapes: Sequence[Sequence[int] | None] | None
     ragged: bool | Sequence[bool]
+
+    def stage_rows(self, table: pa.Table) -> Arguments:
+        """For a model of single rows, where values need no common type and arrays no one length."""
+        values: list[Staged] = []
+        for n, column in enumerate(table.columns):
+            if arrays.is_list(column.type) or arrays.is_vector(column.type):
+                alone = ColumnShapes(self.shapes and [self.shapes[n]], True)
+                values += alone.stage(NumpyFormat(CPU), table.select([n])).values
+            else:
+                values.append(column.to_pylist())
+        return Arguments(table.num_rows, values)
 
     def stage(self, target: NumpyFormat, table: pa.Table) -> Arguments:
         staged = []
@@ -124,6 +141,15 @@ def _concatenated(parts: Sequence[Any], rows: int, target: NumpyFormat) -> Stage
         is_masked = any(map(np.ma.isMaskedArray, parts))
         return np.ma.concatenate(parts) if is_masked else np.concatenate(parts)
     return [row for part in parts for row in (part.rows() if isinstance(part, Ragged) else part)]
+
+
+def _entries(column: Any) -> list[Any]:
+    if isinstance(column, Ragged):
+        return column.rows()
+    is_plain = isinstance(column, np.ndarray) and column.ndim == 1 and not column.dtype.names
+    if is_plain and column.dtype.kind in "biufc":
+        return list(column.tolist())
+    return [column[n, ...] for n in range(len(column))] if fits_a_device(column) else list(column)
 
 
 def _fits(model: Callable[..., object], /, *arguments: object, **named: object) -> bool:

@@ -33,6 +33,7 @@ _NATIVE = hasattr(F, "arrow_udf")  # from Spark 4.1
 _WITHOUT_RULES = (
     "Scorers are nondeterministic UDFs, which Spark may run again for a sort or a union"
 )
+_WITHOUT_MERGING = "Each task scores one partition, so a model runs dry at the end of each"
 log = logs.logger(__name__)
 
 
@@ -45,10 +46,12 @@ def column_function(
     on_gpu: bool,
     mapped: bool,
     shared: bool = False,
+    task_rows: int = 0,
 ) -> Callable[..., Column]:
     """One of Spark's own UDFs, for any number of columns. `mapped` asks for the mapped route.
 
-    Calls with one `identity` on the same rows are one call.
+    Calls with one `identity` on the same rows are one call. A task takes several partitions while
+    they have no more than `task_rows` together.
     """
     import pandas as pd
 
@@ -59,6 +62,9 @@ def column_function(
     mapped = mapped and java_parts.load_route(spark, Part.LANES)
     mark = f"{_MARK}{_UNPLANNED if once else _ARROW}{mapped:d}{shared:d}"
     mark += hashlib.sha256(identity.encode()).hexdigest()[:32]
+    if task_rows and not (once and java_parts.load_rules(spark, Part.MERGING, _WITHOUT_MERGING)):
+        task_rows = 0
+    mark += f"{task_rows:08x}"
     job = _Job(scorer, on_gpu, cluster.in_process, shared)
     sent: Any = _Marked(mark if once or mapped else _ARROW, job, None if cluster.connect else spark)
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.inference.failures import BadRows, Fault, fault
+from spark_gpu_bind.inference.pace import Pace
 
 
 class Piece(NamedTuple):
@@ -51,12 +52,14 @@ class Inputs(Protocol):
 class Runner(Protocol):
     device: Device
     target: NumpyFormat  # in whose host memory batches are staged
-    width: int  # calls at once; with 1, the main thread itself makes them
+    width: int  # batches at once, known after `load`; with 1, the main thread itself runs them
     most_rows: int  # that are known to fit on the GPU
 
     def load(self) -> None: ...
     def gather(self, pieces: list[Any]) -> object: ...
-    def run(self, gathered: Any) -> Answer | Fault: ...
+    def run(self, gathered: Any, started: Callable[[], None]) -> Answer | Fault:
+        """With calls in flight, it tells when all of this batch's have `started`."""
+
     def close(self) -> None: ...
 
 
@@ -69,6 +72,8 @@ class Scorer(Protocol):
     def returns(self) -> pa.DataType: ...
     @property
     def bad_rows(self) -> BadRows: ...
+    @property
+    def pace(self) -> Pace: ...
     def name_columns(self, count: int) -> Sequence[str]: ...
     def open_format(self, device: Device) -> NumpyFormat: ...
     def inputs(self, first: pa.RecordBatch, target: NumpyFormat) -> Inputs: ...

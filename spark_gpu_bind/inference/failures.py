@@ -36,6 +36,7 @@ class Fault(NamedTuple):
     error: Exception
     message: str
     out_of_memory: bool
+    row: int | None = None  # where the model is called for each
 
     def portable(self, who: str) -> "Fault":
         return self._replace(error=portable(self.error, who))

@@ -1,7 +1,7 @@
 """One task's scoring: rows -> batches -> Inputs -> Runner -> results -> column."""
 
-import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -19,6 +19,7 @@ from spark_gpu_bind.inference.contracts import Answer, Inputs, Piece, Runner, Sc
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.feed import Feed
 from spark_gpu_bind.inference.results import among_nulls
+from spark_gpu_bind.inference.window import Window
 
 RESULT, ERROR = "result", "error"
 T = TypeVar("T")
@@ -48,20 +49,17 @@ class Loop:
 
     def score(self, source: Iterator[list[pa.Array]]) -> Iterator[pa.Array]:
         """A result for each of the source's rows, in order, in batches of the scorer's own size."""
-        running: collections.deque[Future[tuple[_Batch, Answer]]] = collections.deque()
         with self._cleanup, contextlib.closing(self._runner):
-            calls = self._threads(self._runner.width)
             feed = Feed(self._read(source), self._has_room)
             self._cleanup.callback(feed.close)
             self._runner.load()
             self._loading = False
+            calls, window = self._threads(self._runner.width), Window(self._runner.width, _bytes)
             for batch in feed:
-                running.append(calls.submit(self._answer_when_ready, batch))
+                window.add(calls, functools.partial(self._answer_when_ready, batch))
                 del batch
-                if len(running) == self._runner.width:
-                    yield self._column(*running.popleft().result())
-            while running:
-                yield self._column(*running.popleft().result())
+                yield from itertools.starmap(self._column, window.results())
+            yield from itertools.starmap(self._column, window.results(until_empty=True))
             self._tally.require_few_errors()
 
     def _threads(self, width: int) -> Executor:
@@ -107,14 +105,20 @@ class Loop:
             pieces += itertools.chain(*halves) if halves else [piece]
         return pieces
 
-    def _answer_when_ready(self, batch: Future[_Batch]) -> tuple[_Batch, Answer]:
-        return batch.result()._replace(gathered=None), self._answer(batch.result())
+    def _answer_when_ready(
+        self, ready: Future[_Batch], started: Callable[[], None]
+    ) -> tuple[_Batch, Answer]:
+        answer = self._answer(batch := ready.result(), started)
+        for row in () if self._policy.report else sorted(answer.errors):  # it does not fit the type
+            error = DataError(answer.errors[row].removeprefix("DataError: "))
+            raise failures.with_row(error, batch.table.slice(row))
+        return batch._replace(gathered=None), answer
 
-    def _answer(self, batch: _Batch) -> Answer:
+    def _answer(self, batch: _Batch, started: Callable[[], None] = lambda: None) -> Answer:
         positions, nothing = np.flatnonzero(batch.good), pa.nulls(1, self._scorer.returns)
         outcome: Answer | Fault | None = None
         if 0 < positions.size <= self._runner.most_rows:
-            outcome = self._runner.run(batch.gathered)
+            outcome = self._runner.run(batch.gathered, started)
         if not positions.size:
             outcome = Answer(nothing[:0], {})
         elif not isinstance(outcome, Answer):
@@ -125,7 +129,8 @@ class Loop:
                     [again(part) for part in _cut(rows, self._runner.most_rows)]
                 )
             else:
-                halves = self._search(rows, outcome, again)
+                suspects = rows if outcome.row is None else rows.slice(outcome.row, 1)
+                halves = self._search(suspects, outcome, again)
                 outcome = Answer.joined(halves) if halves else Answer(nothing, {0: outcome.message})
         errors = {int(positions[row]): text for row, text in outcome.errors.items()}
         return Answer(among_nulls(outcome.results, batch.good), batch.errors | errors)
@@ -140,7 +145,7 @@ class Loop:
             raise GpuMemoryError(
                 f"{self._runner.device.name} has too little free memory for even one row: "
                 f"{failures.shortened(table)}. Run fewer tasks on each GPU, or use a smaller "
-                f"model or row, or pass shared=True. {fault.message}"
+                f"model, row or `concurrency`, or pass shared=True. {fault.message}"
             ) from fault.error
         if fault.out_of_memory and half < self._runner.most_rows:
             self._runner.most_rows = half
@@ -158,15 +163,16 @@ class Loop:
     def _column(self, batch: _Batch, answer: Answer) -> pa.Array:
         errors, rows = answer.errors, batch.table.num_rows
         if not self._policy.report:
-            for row in sorted(errors):  # its result does not fit the type
-                error = DataError(errors[row].removeprefix("DataError: "))
-                raise failures.with_row(error, batch.table.slice(row))
             return answer.results
         self._tally.add(batch.table, int(batch.good.sum()) + len(batch.errors), errors)
         texts = pa.nulls(rows, pa.string())
         if errors:
             texts = pa.array(map(errors.get, range(rows)), pa.string())
         return pa.StructArray.from_arrays([answer.results, texts], [RESULT, ERROR])
+
+
+def _bytes(scored: tuple[_Batch, Answer]) -> int:
+    return int(scored[0].table.nbytes + scored[1].results.nbytes)
 
 
 def _cut(table: pa.Table, rows: int) -> list[pa.Table]:

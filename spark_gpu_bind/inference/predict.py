@@ -19,6 +19,8 @@ from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.column_function import column_function
 from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.loop import ERROR, RESULT
+from spark_gpu_bind.inference.merging import rows_for_a_task
+from spark_gpu_bind.inference.pace import Pace, checked_pace
 from spark_gpu_bind.inference.preparation import MOST_PREPARERS, Preparation
 from spark_gpu_bind.inference.sealed import Sealed
 from spark_gpu_bind.inference.user_model import ZONE, UserModel
@@ -30,7 +32,7 @@ _READ_BY_SPARK = ("func", "returnType", "evalType", "deterministic")  # in spark
 def predict_udf(
     load: Callable[[Device], object],
     returns: str | DataType,
-    format: formats.Format = "torch",
+    format: formats.Format | None = None,
     *,
     batch_size: int | None = None,
     shapes: Sequence[Sequence[int] | None] | None = None,
@@ -42,15 +44,21 @@ def predict_udf(
     prepare: Callable[..., object] | None = None,
     prepare_processes: int | None = None,
     shared: bool = False,
+    each_row: bool = False,
+    concurrency: int | None = None,
+    timeout: float | None = None,
+    merge_partitions: bool = True,
 ) -> "PredictUdf":
     """Make a column function that scores rows on each task's own GPU.
 
     Args:
         load: Gets the device, once for each worker and GPU, and returns the model: a callable
             that takes one batch of each column and returns one result for each row. It may yield
-            the model instead, and clean up after that when the model is dropped.
+            the model instead, and clean up after that when the model is dropped. Both may be
+            `async`.
         returns: The Spark type of a row's result, such as "array<float>".
-        format: The library whose arrays the model takes. "numpy" arrays stay on the host.
+        format: The library whose arrays the model takes. "numpy" arrays stay on the host. By
+            default "torch", or "numpy" with `each_row`.
         batch_size: Rows for each call of the model. By default 10,000 rows, or 256 with
             `prepare`, and at most 64 MiB. It is halved whenever the GPU runs out of memory.
         shapes: For each column, a row's shape, to read flat arrays as tensors; or None.
@@ -68,6 +76,13 @@ def predict_udf(
         prepare_processes: How many processes run `prepare` for each task, up to 128. By default,
             the tasks that run together use all of the executor's cores.
         shared: Have one process for each GPU hold the model, for all of that GPU's tasks.
+        each_row: Call the model with one row's values, for one result.
+        concurrency: The calls in flight for one copy of the model, over all of its tasks, up to
+            8,192. By default 64 for an async model with `each_row`, and otherwise 1. A model that
+            is not async is called from that many threads.
+        timeout: The seconds after which an async model's call is cancelled, and its row is bad.
+        merge_partitions: Let a task score several small partitions, where the model would
+            otherwise run dry at the end of each. False keeps Spark's partitions.
 
     Returns:
         The function. Call it on columns, or register it for SQL.
@@ -78,6 +93,13 @@ def predict_udf(
     if not callable(load):
         raise SettingError("Pass predict_udf a function load(device) that returns the model.")
     on_gpu = settings.device_kind(device) == "cuda"
+    pace = checked_pace(each_row, concurrency, timeout)
+    if pace.each_row and batch_size is not None:
+        raise SettingError(
+            "With each_row, a call gets one row. Give `concurrency`, not batch_size."
+        )
+    if format is None:
+        format = "numpy" if pace.each_row else "torch"
     format = formats.format_named(format)
     if format == "cupy" and not on_gpu:
         raise SettingError("format='cupy' needs a GPU. On the CPU, use 'numpy' or 'torch'.")
@@ -103,7 +125,7 @@ def predict_udf(
     return PredictUdf(
         Sealed(load), returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
         None if prepare is None else Sealed(prepare), prepare_processes,
-        settings.flag("shared", shared),
+        settings.flag("shared", shared), pace, settings.flag("merge_partitions", merge_partitions),
     )  # fmt: skip
 
 
@@ -124,6 +146,8 @@ class PredictUdf:
     prepare: Sealed | None = None
     prepare_processes: int | None = None
     shared: bool = False
+    pace: Pace = field(default_factory=Pace)
+    merge_partitions: bool = True
 
     def __call__(self, *columns: str | Column) -> Column:
         """Score some columns.
@@ -214,6 +238,26 @@ class PredictUdf:
         self, spark: SparkSession, titles: Sequence[str] | None, mapped: bool = True
     ) -> Callable[..., Column]:
         """`titles` name the columns in errors; SQL does not tell them."""
+        model, returns = self._scorer(spark, titles)
+        if self.bad_rows.report:
+            returns = StructType().add(RESULT, returns).add(ERROR, "string")
+        if titles is not None:
+            model.name_columns(len(titles))
+        mapped, identity = mapped and self.direct_read, f"{self.key} {self.bad_rows.report}"
+        task_gpus = Cluster(spark).task_gpus if self.on_gpu else 0
+        task_rows = rows_for_a_task(model, task_gpus, self.shared) if self.merge_partitions else 0
+        function = column_function(
+            spark, model, identity, returns, "predict", self.on_gpu, mapped, self.shared, task_rows
+        )
+        if titles is None and not hasattr(function, "evalType"):
+            raise SettingError(
+                "Before Spark 4.1, SQL cannot get a vector. Return an array<double>."
+            )
+        return function
+
+    def _scorer(
+        self, spark: SparkSession, titles: Sequence[str] | None
+    ) -> tuple[UserModel, DataType]:
         returns = F.udf(str, self.returns, useArrow=False).returnType
         if (self.load.accumulators() and self.shared) or (
             self.prepare and self.prepare.accumulators()
@@ -229,18 +273,6 @@ class PredictUdf:
         model = UserModel(
             self.load, arrow_type(returns), self.format, self.batch_size,
             ColumnShapes(self.shapes, self.ragged), self.key, titles, self.bad_rows, preparation,
-            str(spark.conf.get(ZONE)),
+            str(spark.conf.get(ZONE)), self.pace,
         )  # fmt: skip
-        if self.bad_rows.report:
-            returns = StructType().add(RESULT, returns).add(ERROR, "string")
-        if titles is not None:
-            model.name_columns(len(titles))
-        mapped, identity = mapped and self.direct_read, f"{self.key} {self.bad_rows.report}"
-        function = column_function(
-            spark, model, identity, returns, "predict", self.on_gpu, mapped, self.shared
-        )
-        if titles is None and not hasattr(function, "evalType"):
-            raise SettingError(
-                "Before Spark 4.1, SQL cannot get a vector. Return an array<double>."
-            )
-        return function
+        return model, returns

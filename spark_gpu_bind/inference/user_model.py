@@ -5,7 +5,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -17,12 +17,15 @@ from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.inference.arguments import Arguments, ColumnShapes
 from spark_gpu_bind.inference.contracts import Answer, Inline, Inputs
 from spark_gpu_bind.inference.failures import BadRows
+from spark_gpu_bind.inference.pace import Pace, is_async
 from spark_gpu_bind.inference.preparation import Preparation, Preparers
 from spark_gpu_bind.inference.results import Converter
 
 DEFAULT_BATCH_ROWS = 10_000
 DEFAULT_ROWS_TO_PREPARE = 256  # a decoded row can be a hundred times its stored size
 DEFAULT_BATCH_BYTES = 64 << 20
+# With each_row, a slow row keeps its whole batch in memory.
+_SINGLE_ROWS, _SINGLE_ROWS_TO_PREPARE, _SINGLE_ROW_BYTES = 256, 32, 4 << 20
 ZONE = "spark.sql.session.timeZone"
 
 
@@ -38,6 +41,7 @@ class UserModel:
     bad_rows: BadRows
     preparation: Preparation | None = None
     zone: str = "UTC"
+    pace: Pace = field(default_factory=Pace)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -49,6 +53,8 @@ class UserModel:
         """Rows and bytes."""
         if self.batch_size:
             return self.batch_size, sys.maxsize
+        if self.pace.each_row:
+            return _SINGLE_ROWS_TO_PREPARE if self.preparation else _SINGLE_ROWS, _SINGLE_ROW_BYTES
         rows = DEFAULT_ROWS_TO_PREPARE if self.preparation else DEFAULT_BATCH_ROWS
         return rows, DEFAULT_BATCH_BYTES
 
@@ -64,6 +70,8 @@ class UserModel:
         return formats.open_format(self.format, device)
 
     def inputs(self, first: pa.RecordBatch, target: NumpyFormat) -> Inputs:
+        if self.preparation is None and self.pace.each_row:
+            return Inline(self.batch_limits, self.columns.stage_rows)
         if self.preparation is None:
             return Inline(self.batch_limits, functools.partial(self.columns.stage, target))
         for_torch = self.format == "torch"
@@ -75,6 +83,11 @@ class UserModel:
     def check(self, model: object, device: Device) -> None:
         if not callable(model):
             raise SettingError(f"load(device) gave {model!r:.80}; it must return a callable.")
+        if self.pace.timeout and not is_async(model):
+            raise SettingError(
+                "`timeout` cancels a call, which needs a model that is an `async def`. Make it "
+                "one, or leave `timeout` out and give the model's own client a time limit."
+            )
         if self.format == "torch":
             owner = getattr(model, "__self__", model)
             for parameter in getattr(owner, "parameters", tuple)():
@@ -84,14 +97,18 @@ class UserModel:
     def call(self, model: Callable[..., object], batch: Arguments, target: NumpyFormat) -> object:
         with target.library.no_grad() if self.format == "torch" else contextlib.nullcontext():
             result = batch.give_to(model, target)
-            return list(map(_kept, result)) if isinstance(result, Iterator) else result
+            return kept(result) if isinstance(result, Iterator) else result
 
     def answer(self, result: object, batch: Arguments, device: Device) -> Answer:
         return Converter(device, self.zone).answer(result, self.returns, batch.rows)
 
 
-def _kept(row: object) -> object:
-    """A generator may fill one buffer for each row in turn."""
+def kept(row: object) -> object:
+    """A copy, since a generator or a model may fill one buffer for each row in turn."""
     if isinstance(row, dict):
-        return {name: _kept(value) for name, value in row.items()}
+        return {name: kept(value) for name, value in row.items()}
+    if isinstance(row, Iterator):
+        return list(map(kept, row))
+    if isinstance(row, tuple | list) and type(row) in (tuple, list):
+        return type(row)(each if isinstance(each, int | float) else kept(each) for each in row)
     return row.clone() if hasattr(row, "clone") else copy.copy(row)

@@ -28,11 +28,12 @@ class Part(enum.Enum):
     ONCE = "ScoreOnce"
     LANES = "Lanes"
     PACKING = "Packing"
+    MERGING = "Merging"
     BLOCKS = "Blocks"
     FILES = "Files"
 
 
-_RULES = (Part.ONCE, Part.LANES, Part.PACKING)
+_RULES = (Part.ONCE, Part.LANES, Part.PACKING, Part.MERGING)
 _lock = threading.RLock()
 _obstacles: weakref.WeakKeyDictionary[SparkSession, dict[Part, str]] = weakref.WeakKeyDictionary()
 _topics: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()

@@ -51,9 +51,13 @@ def test_image_classifier(spark, tmp_path):
     assert (whole.label, whole.error) == ("bell cote, bell cot", None)
 
 
-def test_text_generation(spark):
-    president, count = example("text_generation").main(spark, device="cpu")
-    assert president.startswith(" States") and count == " 7, 8"
+def test_extraction(spark):
+    rows = example("extraction").main(spark, engine="transformers", device="cpu")
+    assert [(row.age, row.city, row.error) for row in rows] == [
+        (34, "Lisbon", None),
+        (58, "Osaka", None),
+        (None, None, None),
+    ]
 
 
 def test_fine_tuning(spark, tmp_path):

@@ -39,9 +39,10 @@ class StageUsage:
         stage: Spark's id for the stage.
         uuid: The GPU.
         held_seconds: For how long at least one of the stage's tasks had the GPU.
-        utilization: The whole GPU's mean utilisation in that time, from 0 to 1. None if the time
-            was too short to sample, or NVML does not tell.
+        utilization: The whole GPU's mean utilisation in that time, from 0 to 1, but for
+            `loading_seconds`. None if the time was too short to sample, or NVML does not tell.
         peak_memory: The most bytes that a sample found in use on the whole GPU, or None.
+        loading_seconds: For how much of `held_seconds` a scorer's model was being loaded.
     """
 
     stage: int
@@ -49,6 +50,7 @@ class StageUsage:
     held_seconds: float
     utilization: float | None
     peak_memory: int | None
+    loading_seconds: float = 0.0
 
 
 class Usage(NamedTuple):

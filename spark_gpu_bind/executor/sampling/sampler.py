@@ -12,6 +12,7 @@ from spark_gpu_bind import links, logs, processes, settings
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.executor import failed_gpus, identity
 from spark_gpu_bind.executor.folder import executor_folder
+from spark_gpu_bind.executor.loading import is_loading
 from spark_gpu_bind.executor.sampling.cards import Cards
 from spark_gpu_bind.executor.sampling.holds import Holds
 from spark_gpu_bind.executor.sampling.metrics import GpuFigures, MetricsFile
@@ -56,7 +57,8 @@ class _Sampler:
         holds = self._holds.look(now := time.time())
         self._watched |= {hold.uuid for hold in holds} | set(self.folder.claimed_uuids())
         samples = {uuid: self._cards.sample(uuid) for uuid in self._watched}
-        self._totals.add(now, holds, samples)
+        loading = {uuid for uuid in self._watched if is_loading(self.folder, uuid)}
+        self._totals.add(now, holds, samples, loading)
         if now - self._checked > HEALTH_SECONDS:
             self._checked = now
             self._check_health(self._watched)

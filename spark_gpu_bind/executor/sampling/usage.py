@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class _Totals:
     held: float = 0.0
     sampled: float = 0.0  # the part of `held` whose utilisation is known
     busy: float = 0.0
+    loading: float = 0.0
     peak: int | None = None
 
 
@@ -36,8 +37,17 @@ class UsageTotals:
         self._stages: dict[tuple[int, str], _Totals] = {}
         self._samples: defaultdict[str, list[Sample]] = defaultdict(list)
 
-    def add(self, now: float, holds: Iterable[Hold], samples: Mapping[str, Sample]) -> None:
-        """`holds` are of the tasks that have ended since the last call, and of those that run."""
+    def add(
+        self,
+        now: float,
+        holds: Iterable[Hold],
+        samples: Mapping[str, Sample],
+        loading: Container[str] = (),
+    ) -> None:
+        """`holds` are of the tasks that have ended since the last call, and of those that run.
+
+        A model is `loading` on some GPUs, whose utilisation then says nothing about the stage.
+        """
         spans: defaultdict[str, list[Hold]] = defaultdict(list)
         for hold in holds:
             spans[hold.uuid].append(hold)
@@ -48,8 +58,10 @@ class UsageTotals:
                 own = [hold for hold in on_gpu if hold.stage == stage]
                 totals = self._stages.pop((stage, uuid), _Totals())
                 self._stages[stage, uuid] = totals  # the latest last
-                totals.held += _covered(own, self._counted_until, now)
+                totals.held += (held := _covered(own, self._counted_until, now))
+                totals.loading += held * (uuid in loading)
                 if sample := samples.get(uuid):
+                    sample = sample._replace(utilization=None) if uuid in loading else sample
                     is_last = any(hold.end == last_end for hold in own)
                     _credit(totals, sample, _covered(own, self._sampled_from, now), is_last)
         for key in list(self._stages)[:-MAX_STAGES]:
@@ -66,6 +78,7 @@ class UsageTotals:
                 round(each.held, 3),
                 each.busy / each.sampled if each.sampled >= SHORTEST_SAMPLED_SECONDS else None,
                 each.peak,
+                round(each.loading, 3),
             )
             for key, each in self._stages.items()
         ]

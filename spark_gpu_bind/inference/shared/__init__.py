@@ -2,8 +2,10 @@
 
 client (a task's worker)                     server (executor/resident.py starts it)
   connects                        <------    an empty Reply, once it can no longer end as idle
-  a Request, with                 ------>
-    parcels of Arguments          <------    a Reply, with a parcel if there is an Answer
+  numbered Requests, each with    ------>
+    parcels of Arguments          <------    a Reply, once all of a request's calls are in flight
+                                  <------    a Reply, with a parcel if there is an Answer
+  cuts the link                   ------>    cancels its calls
 """
 
 import sys
@@ -24,12 +26,16 @@ class Opening(NamedTuple):
 class Request(NamedTuple):
     """Without parcels, it only has the model loaded."""
 
+    number: int
     opening: Opening | None  # only with the first on a link
     most_rows: int  # that are known to fit on the GPU
 
 
 class Reply(NamedTuple):
+    number: int = 0
     most_rows: int = sys.maxsize
+    width: int = 1  # the requests that may be open at once
+    only_started: bool = False
     problem: Fault | Exception | None = None  # an exception ends the task
 
 

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import queue
 import sys
+import threading
+from collections.abc import Callable
 
 from pyspark import TaskContext
 
@@ -26,6 +28,7 @@ from spark_gpu_bind.spark.job_files import JobFiles
 
 _SERVER = "spark_gpu_bind.inference.shared.server:serve"
 _ATTEMPTS = 5  # a process can end as idle just as a task finds it, or for another task's hung call
+_Replied = tuple[Reply, list[Parcel[Answer]]]
 log = logs.logger(__name__)
 
 
@@ -38,25 +41,21 @@ def shared_runner(scorer: Scorer, on_gpu: bool, may_lease: bool) -> Runner:
 
 
 class _SharedRunner:
-    width = 2  # so that one batch is staged while the one before is on the device
-
     def __init__(self, scorer: UserModel, given: TaskGpus) -> None:
         devices = (Device(gpu.uuid, given.addresses[0], 0, gpu.name) for gpu in given.gpus)
         self.device, self.target, self.most_rows = next(devices, CPU), NumpyFormat(CPU), sys.maxsize
-        resident = Resident(given.gpus, given.addresses, _SERVER)
+        self._resident = Resident(given.gpus, given.addresses, _SERVER)
         self._done = contextlib.ExitStack()
         self._done.callback(given.close)
         stage = task.stageId() if (task := TaskContext.get()) else -1
-        ticket = self._done.enter_context(resident.visit(stage))
-        opening = Opening(scorer, JobFiles.of_this_worker(), ticket)
-        self._free: queue.SimpleQueue[_Connection] = queue.SimpleQueue()
-        for _ in range(self.width):
-            self._free.put(connection := _Connection(resident, opening))
-            self._done.callback(connection.close)
+        ticket = self._done.enter_context(self._resident.visit(stage))
+        self._opening = Opening(scorer, JobFiles.of_this_worker(), ticket)
+        self._connection: _Connection | None = None
+        self._connecting, self._closed, self.width = threading.Lock(), False, 1
 
     def load(self) -> None:
-        replies = [self._ask([])[0] for _ in range(self.width)]  # on each connection in turn
-        self.most_rows = min(reply.most_rows for reply in replies)
+        reply, _ = self._ask([], lambda: None)
+        self.most_rows, self.width = reply.most_rows, reply.width
 
     def gather(self, pieces: list[Packed | Arguments]) -> list[Packed]:
         """Preparers have packed theirs, but not those that a search for a bad row left."""
@@ -68,53 +67,34 @@ class _SharedRunner:
                 parcels.append(Packed.of([piece for piece in run if isinstance(piece, Arguments)]))
         return parcels
 
-    def run(self, gathered: list[Packed]) -> Answer | Fault:
-        reply, answers = self._ask(gathered)
+    def run(self, gathered: list[Packed], started: Callable[[], None]) -> Answer | Fault:
+        reply, answers = self._ask(gathered, started)
         return reply.problem if isinstance(reply.problem, Fault) else answers[0].open()
 
-    def _ask(self, parcels: list[Packed]) -> tuple[Reply, list[Parcel[Answer]]]:
-        connection = self._free.get()
-        try:
-            reply, descriptors = connection.ask(self.most_rows, parcels)
-        finally:
-            self._free.put(connection)
-        if isinstance(reply.problem, Exception):
-            raise reply.problem
-        return reply, list(map(Parcel, descriptors))
-
-    def close(self) -> None:
-        self._done.close()
-
-
-class _Connection:
-    """A link to the resident, made when it is first needed, and again if that has ended."""
-
-    def __init__(self, resident: Resident, opening: Opening) -> None:
-        self._resident, self._opening = resident, opening
-        self._link: ToServer | None = None
-        self._closed = False
-
-    def ask(self, most_rows: int, parcels: list[Packed]) -> tuple[Reply, list[int]]:
-        files = [parcel.descriptor for parcel in parcels]
+    def _ask(self, parcels: list[Packed], started: Callable[[], None]) -> _Replied:
         for _ in range(_ATTEMPTS):
-            if link := self._link or self._connect():
-                try:
-                    link.send(Request(None if self._link else self._opening, most_rows), files)
-                    self._link = link
-                    return link.receive_with_descriptors()
-                except EOFError:
-                    self._link = None
-                    if self._closed or self._resident.cause_of_death(self._entry):
-                        break
+            with self._connecting:
+                connection = self._connection = self._connection or self._connect()
+            if connection and not self._closed:
+                with contextlib.suppress(EOFError):
+                    return connection.ask(self.most_rows, parcels, started)
+                if self._closed or self._resident.cause_of_death(self._entry):
+                    break
+                with self._connecting:
+                    if self._connection is connection:
+                        self._connection = None
         if self._closed:
+            self.close()
             raise EOFError
         raise ScoringError(
             f"The shared model's process {self._entry.pid}, on {self._resident}, ended during this "
             f"task. Spark's retry starts a new one. {self._resident.cause_of_death(self._entry)}"
         )
 
-    def _connect(self) -> ToServer | None:
+    def _connect(self) -> "_Connection | None":
         link: ToServer | None
+        if self._closed:
+            return None
         try:
             self._entry, link = self._resident.connect()
         except HelperError as error:
@@ -123,10 +103,53 @@ class _Connection:
                 "and check the host's process and memory limits."
             ) from None
         with contextlib.suppress(EOFError):
-            return link if link and link.receive() and not self._closed else None
+            return _Connection(link, self._opening) if link and link.receive() else None
         return None
 
     def close(self) -> None:
         self._closed = True
-        if link := self._link:
-            link.cut()
+        if connection := self._connection:
+            connection.link.cut()
+        self._done.close()
+
+
+class _Connection:
+    """A link to the resident, on which many threads ask at once."""
+
+    def __init__(self, link: ToServer, opening: Opening) -> None:
+        self.link, self._sending = link, threading.Lock()
+        self._opening: Opening | None = opening
+        self._numbers = itertools.count()
+        self._askers: dict[int, queue.SimpleQueue[_Replied | Exception]] = {}
+        self._end: Exception | None = None
+        threading.Thread(None, self._read, "spark-gpu-bind-replies", daemon=True).start()
+
+    def ask(self, most_rows: int, parcels: list[Packed], started: Callable[[], None]) -> _Replied:
+        """Raises EOFError once the link has ended."""
+        number = next(self._numbers)
+        replies = self._askers[number] = queue.SimpleQueue()
+        try:
+            if self._end:
+                raise self._end
+            with self._sending:
+                request, self._opening = Request(number, self._opening, most_rows), None
+                self.link.send(request, [parcel.descriptor for parcel in parcels])
+            while not isinstance(replied := replies.get(), Exception) and replied[0].only_started:
+                started()
+        finally:
+            del self._askers[number]
+        if isinstance(replied, Exception):
+            raise replied
+        if isinstance(problem := replied[0].problem, Exception):
+            raise problem
+        return replied
+
+    def _read(self) -> None:
+        try:
+            while True:
+                reply, descriptors = self.link.receive_with_descriptors()
+                self._askers[reply.number].put((reply, list(map(Parcel, descriptors))))
+        except Exception as error:
+            self._end = error
+            for replies in list(self._askers.values()):
+                replies.put(error)

@@ -11,6 +11,7 @@ from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import arrays, formats
 from spark_gpu_bind.inference.contracts import Answer, Inline
 from spark_gpu_bind.inference.failures import BadRows
+from spark_gpu_bind.inference.pace import Pace
 from spark_gpu_bind.inference.results import to_arrow
 from spark_gpu_bind.xgboost import library
 from spark_gpu_bind.xgboost.features.encoder import Encoder, Floats, Staged
@@ -36,6 +37,7 @@ class Prediction:
     margin_column: str | None
     batch_size: int | None
     bad_rows = BadRows()
+    pace = Pace()
 
     @property
     def returns(self) -> pa.DataType:

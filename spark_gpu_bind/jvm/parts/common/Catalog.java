@@ -1,6 +1,7 @@
 package spark_gpu_bind;
 
 import org.apache.spark.sql.SparkSession;
+import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.connector.catalog.FunctionCatalog;
 import org.apache.spark.sql.connector.catalog.Identifier;
 import org.apache.spark.sql.connector.catalog.functions.*;
@@ -58,6 +59,11 @@ public final class Catalog implements FunctionCatalog {
     public boolean isDeterministic() { return false; }
     public String name() { return getClass().getSimpleName(); }
     public String description() { return name(); }
+  }
+
+  /** A strategy that also changes each optimized plan that has a scorer. */
+  public interface LastRule {
+    LogicalPlan finished(LogicalPlan plan);
   }
 
   /** A call that takes rows to Python, and so is worth packing for. */

@@ -19,6 +19,7 @@ final class Mark {
   final int route;
   final boolean wantsLane, isGuest;
   final String key; // equal for calls that give the same results
+  final int taskRows; // up to which a task takes several partitions; 0 keeps them apart
   private final int at;
 
   private Mark(PythonUDF call, String start, int at) {
@@ -28,6 +29,7 @@ final class Mark {
     wantsLane = start.charAt(at + 1) == '1';
     isGuest = start.charAt(at + 2) == '1';
     key = start.substring(at + 3, at + 3 + KEY_LENGTH);
+    taskRows = Integer.parseInt(start.substring(at + 3 + KEY_LENGTH, at + 11 + KEY_LENGTH), 16);
   }
 
   /** Of a scorer's call, or of the node that runs one. Null for anything else. */

@@ -15,6 +15,8 @@ import scala.collection.immutable.Nil$;
 final class Plans {
   /** Only then does the jar hold lanes_spark4/. */
   static final boolean SPARK_4 = !org.apache.spark.package$.MODULE$.SPARK_VERSION().startsWith("3.");
+  /** The name of the column that numbers scored rows on their way into a shuffle of ours. */
+  static final String POSITION = "spark_gpu_bind_position";
 
   static List list(Object sequence) {
     List items = new ArrayList();

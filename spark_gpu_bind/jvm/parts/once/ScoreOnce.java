@@ -80,7 +80,11 @@ public final class ScoreOnce implements Catalog.Rules {
       // Both put a call where its rows come from, so they go first.
       plan = ((InlineCTE) Rewrite.construct(InlineCTE.class, new Object[0])).apply(plan);
       plan = OptimizeOneRowRelationSubquery$.MODULE$.apply(plan);
-      return new Reruns(session).down(new Sharing(this, session).optimized(new Extraction(true).up(plan)));
+      plan = new Reruns(session).down(new Sharing(this, session).optimized(new Extraction(true).up(plan)));
+      for (Object each : Plans.list(session.experimental().extraStrategies())) {
+        if (each instanceof Catalog.LastRule) plan = ((Catalog.LastRule) each).finished(plan);
+      }
+      return plan;
     }
 
     LogicalPlan optimized(LogicalPlan plan) {

@@ -13,7 +13,7 @@ import scala.collection.immutable.Nil$;
  * Spark runs one of their shuffles, even where adaptive execution has planned their inputs apart.
  */
 public final class StoredExec extends ProjectExec {
-  private static final String POSITION = "spark_gpu_bind_position";
+  private static final String POSITION = Plans.POSITION;
 
   public StoredExec(Object columns, SparkPlan child) {
     super(Plans.seq(Plans.list(columns)), child);
