@@ -1,5 +1,6 @@
 """Each engine yields a job that scores every row, and sums the size of each first result."""
 
+import contextlib
 import functools
 import math
 import multiprocessing
@@ -46,26 +47,32 @@ def the_model_alone(setup):
     yield job
 
 
-def on_spark(task_share, function, setup, coalesce=False):
-    from pyspark.sql import functions as F
-
+@contextlib.contextmanager
+def cluster(task_share, device, cores, conf):
     from spark_gpu_bind.devices.inventory import read_inventory
     from spark_gpu_bind.testing import embedded_cluster, simulated_cluster
 
-    conf = {"spark.driver.extraJavaOptions": None, "spark.executor.extraJavaOptions": None}
+    conf = {"spark.driver.extraJavaOptions": None, "spark.executor.extraJavaOptions": None} | conf
+    options = {"cores": cores, "memory_mb": 1500 * cores, "conf": conf}
+    options["task_gpus"] = 1 if task_share == "whole" else 1 / cores
+    if device == "cpu":
+        with simulated_cluster(1, **options) as simulated:
+            yield simulated.spark
+    else:
+        with embedded_cluster([str(read_inventory().cards[0].index)], **options) as spark:
+            yield spark
+
+
+def on_spark(task_share, function, setup):
+    from pyspark.sql import functions as F
+
+    conf = {}
     if setup.work != "text":
         conf["spark.sql.parquet.columnarReaderBatchSize"] = 256
     if function is _predict_batch_udf:
         conf["spark.sql.execution.arrow.maxRecordsPerBatch"] = setup.batch
-    options = {"cores": setup.cores, "memory_mb": 1500 * setup.cores, "conf": conf}
-    options["task_gpus"] = 1 if task_share == "whole" else 1 / setup.cores
-    if setup.device == "cpu":
-        cluster = simulated_cluster(1, **options)
-    else:
-        cluster = embedded_cluster([str(read_inventory().cards[0].index)], **options)
-    with cluster as started:
-        table = getattr(started, "spark", started).read.parquet(setup.folder)
-        table, score = table.coalesce(1) if coalesce else table, function(setup)
+    with cluster(task_share, setup.device, setup.cores, conf) as spark:
+        table, score = spark.read.parquet(setup.folder), function(setup)
         yield lambda: table.select(F.sum(F.abs(score("x")[0]))).first()[0]
 
 
@@ -166,7 +173,6 @@ ENGINES = {
     "preparing": preparing_alone,
     "model": the_model_alone,
     "whole": functools.partial(on_spark, "whole", _ours),
-    "coalesced": functools.partial(on_spark, "whole", _ours, coalesce=True),
     "fractions": functools.partial(on_spark, "fractions", _ours),
     "predict_batch_udf": functools.partial(on_spark, "whole", _predict_batch_udf),
     "ray": ray_data,

@@ -1,38 +1,24 @@
 """Score JPEGs or short texts with each engine, in a fresh process, and compare the results.
 
 `whole` and `fractions` are predict_udf with prepare and shared=True, where a task holds all of the
-GPU or one core's share of it. `coalesced` is `whole` on one partition. `preparing` and `model` are
-the two limits. `daft` prepares in threads, and `daft_processes` in processes. Ray listens on every
-interface, so the engines run in a network namespace that has only loopback.
+GPU or one core's share of it. `preparing` and `model` are the two limits. `daft` prepares in
+threads, and `daft_processes` in processes.
 """
 
 import argparse
-import json
+import functools
 import math
 import os
-import socket
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import model_work
+from alone import in_own_process
 from bench import python_mib, sampling
 from model_engines import ENGINES, Setup
 
-# GPU images often lack `ip`, so Python brings the loopback interface up.
-LOOPBACK_UP = """
-import fcntl, os, socket, struct, sys
-SET_INTERFACE_FLAGS, UP = 0x8914, 1
-fcntl.ioctl(socket.socket(), SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
-socket.sethostname("localhost")
-os.execvp(sys.argv[1], sys.argv[1:])
-"""
-ALONE = ["unshare", "--map-root-user", "--net", "--uts", sys.executable, "-c", LOOPBACK_UP]
-VARIABLES = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "DO_NOT_TRACK": "1"}
-VARIABLES |= {"RAY_USAGE_STATS_ENABLED": "0", "DAFT_PROGRESS_BAR": "0"}
 # These need no time to get up to speed, and the last would take minutes. All files are alike.
 SHARE_OF_FILES = {"preparing": 1 / 2, "model": 1 / 2, "predict_batch_udf": 1 / 16}
 
@@ -68,22 +54,6 @@ def on_share_of_files(setup, share):
     return setup._replace(folder=folder, rows=setup.rows // len(files) * len(kept))
 
 
-def in_own_process(engine, setup, options):
-    """None if the engine fails or takes too long, so that the others still run."""
-    report = Path(setup.folder).with_name("report.json")
-    program = (
-        "import json, sys, models; engine, setup, report, *options = json.loads(sys.argv[1]); "
-        "json.dump(models.measure(engine, models.Setup(*setup), *options), open(report, 'w'))"
-    )
-    isolated = [name for _, name in socket.if_nameindex()] == ["lo"]
-    request = json.dumps([engine, setup, str(report), options.repeats, options.memory])
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
-    command = [*([] if isolated else ALONE), sys.executable, "-c", program, request]
-    limited = ["timeout", "--verbose", "--signal=KILL", str(options.seconds), *command]
-    done = subprocess.run(limited, env=os.environ | VARIABLES | {"PYTHONPATH": path})
-    return None if done.returncode else json.loads(report.read_text())
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=[*model_work.NETWORKS, "text"])
@@ -102,7 +72,8 @@ def main():
         all_files = Setup(options.work, str(folder), rows, batch, cores, options.device)
         for engine in options.engines:
             setup = on_share_of_files(all_files, SHARE_OF_FILES.get(engine, 1))
-            if not (seen := in_own_process(engine, setup, options)):
+            work = functools.partial(measure, engine, setup, options.repeats, options.memory)
+            if not (seen := in_own_process(work, options.seconds)):
                 failed.append(engine)
                 continue
             cold, warm = setup.rows / seen["cold"], setup.rows / seen["warm"]

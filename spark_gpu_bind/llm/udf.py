@@ -87,7 +87,7 @@ def llm_udf(
     Raises:
         SettingError: An argument is not valid.
     """
-    choice = EngineChoice.of(model, engine, settings.device_kind(device), engine_options)
+    choice = EngineChoice.of(model, engine, engine_options)
     if not (system is None or isinstance(system, str)):
         raise SettingError(f"system is {system!r:.80}; use a text.")
     is_list = isinstance(choices, list | tuple) and all(isinstance(each, str) for each in choices)

@@ -11,7 +11,6 @@ from spark_gpu_bind.llm.sampling import Sampling
     ("options", "message"),
     [
         ({"engine": "vlm"}, "Did you mean 'vllm'"),
-        ({"device": "cpu"}, "pass engine='transformers'"),
         ({"max_tokens": 0}, "max_tokens is 0"),
         ({"max_new_tokens": 9}, "pass max_tokens"),
         ({"temperature": "0.5"}, "temperature is '0.5'"),
@@ -39,7 +38,7 @@ def test_the_driver_imports_no_engine():
 
 def test_an_engine_is_shared_until_its_options_or_its_files_change(tmp_path, monkeypatch):
     def key(model, **options):
-        return EngineChoice.of(model, "vllm", "cuda", options).key()
+        return EngineChoice.of(model, "vllm", options).key()
 
     (folder := tmp_path / "model").mkdir()
     (folder / "weights").write_text("old")

@@ -11,6 +11,8 @@ from harness import eventually, example, gone, real_cluster
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
+from spark_gpu_bind import processes
+from spark_gpu_bind.executor import resident
 from spark_gpu_bind.executor.sampling.cards import Cards
 from spark_gpu_bind.testing import simulated_cluster
 from spark_gpu_bind.testing.faults import own_processes
@@ -56,7 +58,7 @@ def llm(request):
 
 
 def residents():
-    return [pid for pid, role in own_processes().items() if role == "model"]
+    return [pid for pid in own_processes() if processes.name(pid) == resident.NAME]
 
 
 def test_prompts_chats_and_their_bad_rows(llm):

@@ -70,7 +70,8 @@ def test_every_value_of_a_type_fits_its_grammar_and_is_read_exactly(kind, data):
     ],
 )
 def test_an_answer_that_misses_the_type_is_refused(text):
-    assert not re.fullmatch(source_of((form := Form.of(PERSON, ())).schema), text.encode())
+    form = Form.of(PERSON, ())
+    assert not re.fullmatch(source_of(form.schema), text.encode())
     with pytest.raises(DataError, match=r"The answer is not a struct<name:string,age:int>, as "):
         form.read(text)
 

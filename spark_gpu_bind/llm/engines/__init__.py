@@ -64,17 +64,13 @@ class EngineChoice:
     concurrency: int
 
     @classmethod
-    def of(
-        cls, model: object, engine: str, device: str, options: Mapping[str, object]
-    ) -> "EngineChoice":
+    def of(cls, model: object, engine: str, options: Mapping[str, object]) -> "EngineChoice":
         if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model).strip()):
             raise SettingError(f"model is {model!r:.80}; give a name on the hub, or a folder.")
         # An executor has another working folder, and would take a relative path for a hub's name.
         if os.path.isdir(name := os.path.expanduser(name)):
             name = os.path.abspath(name)
         engine = settings.choice("engine", engine, list(_ENGINES))
-        if engine == "vllm" and device == "cpu":
-            raise SettingError("vLLM needs a GPU. On the CPU, pass engine='transformers'.")
         for other in options.keys() & _OTHER_NAMES.keys():
             raise SettingError(f"llm_udf has no `{other}`; pass {_OTHER_NAMES[other]}.")
         rows = _TRANSFORMERS_ROWS

@@ -14,6 +14,7 @@ from spark_gpu_bind.data.formats import import_library
 from spark_gpu_bind.errors import (
     EngineError,
     GpuMemoryError,
+    NoGpuError,
     ScoringError,
     SettingError,
     did_you_mean,
@@ -41,14 +42,23 @@ class VllmEngine:
     def __init__(self, model: str, device: Device, options: Mapping[str, object]) -> None:
         os.environ.update(_VARIABLES)
         self._errors, self._numbers = _error_log(), itertools.count()
-        self._vllm = import_library("vllm", "Install spark-gpu-bind[vllm] on the executors.")
+        remedy = "Install spark-gpu-bind[vllm] on the executors, or pass engine='transformers'."
+        self._vllm = import_library("vllm", remedy)
+        from vllm.platforms import current_platform
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        if current_platform.device_type != (wanted := "cuda" if device.is_gpu else "cpu"):
+            raise NoGpuError(
+                f"This build of vLLM cannot run on the task's device, {wanted}. Install one that "
+                "can, or pass engine='transformers'."
+            )
         known = [field.name for field in dataclasses.fields(self._vllm.AsyncEngineArgs)]
         for name in options.keys() - known:
             raise SettingError(f"Neither llm_udf nor vLLM has `{name}`.{did_you_mean(name, known)}")
-        arguments = self._vllm.AsyncEngineArgs(model=model, **(_defaults(options) | dict(options)))
+        arguments = self._vllm.AsyncEngineArgs(
+            model=model, **(_defaults(device, options) | dict(options))
+        )
         try:  # in this context, its defaults are for throughput
             self._engine = AsyncLLM.from_engine_args(
                 arguments, usage_context=UsageContext.LLM_CLASS
@@ -89,8 +99,8 @@ class VllmEngine:
         return "\n".join([f"{type(error).__name__}: {error}", *causes[-_LOG_LINES:]])
 
 
-def _defaults(options: Mapping[str, object]) -> dict[str, object]:
-    gpus = assignment().devices
+def _defaults(device: Device, options: Mapping[str, object]) -> dict[str, object]:
+    gpus = assignment().devices if device.is_gpu else ()
     defaults: dict[str, object] = {
         "max_model_len": -1,  # the model's, or as much as fits
         "seed": secrets.randbits(31),  # or every GPU would draw the same samples
@@ -99,9 +109,9 @@ def _defaults(options: Mapping[str, object]) -> dict[str, object]:
         # With free whitespace, a model can write nothing else until it is cut off.
         "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
     }
-    if _PARALLELISM.isdisjoint(options):
+    if gpus and _PARALLELISM.isdisjoint(options):
         defaults["tensor_parallel_size"] = len(gpus)
-    if "gpu_memory_utilization" not in options:
+    if gpus and "gpu_memory_utilization" not in options:
         cache.of_process.shrink_to(0)  # idle models, since the engine will take what is free
         defaults["gpu_memory_utilization"] = min(map(_free_share, gpus))
     return defaults
