@@ -102,7 +102,7 @@ def on_spark(task_share, model, options, device):
 
 
 def ray_data(model, options, device):
-    """It starts an engine for each job, so its clock starts with the engine's first request."""
+    """It starts an engine for each job, so it is timed from its first request to its last row."""
     import ray
     from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 
@@ -117,12 +117,14 @@ def ray_data(model, options, device):
         return {"messages": chat(row), "sampling_params": sampling}
 
     def result(row):
-        return {"tokens": row["num_generated_tokens"], "arrival": row["metrics"]["arrival_time"]}
+        times = {"asked": row["metrics"]["arrival_time"], "done": time.time()}
+        return {"tokens": row["num_generated_tokens"], **times}
 
     def job(folder):
         rows = ray.data.read_parquet(folder, override_num_blocks=PARTITIONS)
         rows = build_processor(config, preprocess=request, postprocess=result)(rows).take_all()
-        return sum(row["tokens"] for row in rows), min(row["arrival"] for row in rows)
+        seconds = max(row["done"] for row in rows) - min(row["asked"] for row in rows)
+        return sum(row["tokens"] for row in rows), seconds
 
     quiet = {"include_dashboard": False, "logging_level": "ERROR"}
     with ray.init(
@@ -148,8 +150,8 @@ def measure(name, model, device, folders, memory):
         for folder in folders:
             start, sizes = time.time(), [0]
             with sampling(lambda sizes=sizes: memory and sizes.append(python_mib())):
-                tokens, first_request = job(folder)
-            figures.append((tokens, time.time() - (first_request or start), max(sizes)))
+                tokens, own_seconds = job(folder)
+            figures.append((tokens, own_seconds or time.time() - start, max(sizes)))
     return figures
 
 
