@@ -9,6 +9,7 @@ import argparse
 import functools
 import json
 import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -26,9 +27,13 @@ SHAPES = {  # hidden size, feed-forward size, layers, heads, key heads, words
     "tiny": (256, 512, 2, 4, 4, 4096),
 }
 ENGINE = {"load_format": "dummy", "max_model_len": 2048, "enable_prefix_caching": False}
-ON_GPU = {"max_num_seqs": 512, "max_num_batched_tokens": 16384, "gpu_memory_utilization": 0.85}
+ON_GPU = {"max_num_seqs": 512, "max_num_batched_tokens": 2048, "gpu_memory_utilization": 0.85}
 ON_GPU |= {"attention_backend": "FLASH_ATTN"}
-ON_GPU |= {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+# Every step is a CUDA graph. Otherwise the host's CPU, and not the GPU, sets the engine's speed.
+GRAPHS = [1, 2, 4, 8, 16, 32, *range(64, 2049, 64)]
+ON_GPU["compilation_config"] = {
+    "mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": GRAPHS
+}  # fmt: skip
 ON_CPU = {"max_num_seqs": 64, "gpu_memory_utilization": 0.15, "enforce_eager": True}
 VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 VARIABLES |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_LOGGING_LEVEL": "WARNING"}
@@ -53,15 +58,17 @@ def write_model(folder, shape):
 
 
 def write_rows(folder, rows, words, longest):
-    random = np.random.default_rng(0)
-    prompts = (random.integers(4, words, random.integers(32, 200)) for _ in range(rows))
-    table = pa.table({"prompt": [" ".join(f"w{n}" for n in prompt) for prompt in prompts]})
-    lengths = random.lognormal(4.4, 0.8, rows).clip(4, longest).astype(int)
-    table, size = table.append_column("max_tokens", pa.array(lengths)), rows // PARTITIONS
+    """Each file has the same lengths, or the last long answer would be a contender's luck."""
+    random, size = np.random.default_rng(0), rows // PARTITIONS
+    logs = [statistics.NormalDist(4.4, 0.8).inv_cdf((n + 0.5) / size) for n in range(size)]
+    lengths = random.permutation(np.exp(logs).clip(4, longest).astype(int))
     folder.mkdir()
-    for n in range(PARTITIONS):
-        pq.write_table(table.slice(n * size, size), folder / f"{n:02}.parquet")
-    return int(lengths[: size * PARTITIONS].sum())
+    for file in range(PARTITIONS):
+        prompts = (random.integers(4, words, random.integers(32, 200)) for _ in range(size))
+        texts = [" ".join(f"w{n}" for n in prompt) for prompt in prompts]
+        table = pa.table({"prompt": texts, "max_tokens": lengths})
+        pq.write_table(table, folder / f"{file:02}.parquet")
+    return int(lengths.sum()) * PARTITIONS
 
 
 def chat(row):
@@ -143,7 +150,7 @@ CONTENDERS = {
 
 
 def measure(name, model, device, folders, memory):
-    """For each folder: the tokens, the seconds, and the most MiB of all Python processes."""
+    """For each folder: the tokens, the timed and all seconds, and the most MiB of all Python."""
     os.environ.update(VARIABLES)
     figures, options = [], ENGINE | (ON_GPU if device == "cuda" else ON_CPU)
     for job in CONTENDERS[name](model, options, device):
@@ -151,7 +158,8 @@ def measure(name, model, device, folders, memory):
             start, sizes = time.time(), [0]
             with sampling(lambda sizes=sizes: memory and sizes.append(python_mib())):
                 tokens, own_seconds = job(folder)
-            figures.append((tokens, own_seconds or time.time() - start, max(sizes)))
+            seconds = time.time() - start
+            figures.append((tokens, own_seconds or seconds, seconds, max(sizes)))
     return figures
 
 
@@ -181,10 +189,10 @@ def main():
             if not (figures := in_own_process(work, options.seconds)):
                 failed.append(name)
                 continue
-            for rows, (made, seconds, host) in zip(
+            for rows, (made, seconds, job, host) in zip(
                 options.rows, figures[-len(folders) :], strict=True
             ):
-                speed = f"{seconds:6.1f} s {made / seconds:8,.0f} tokens/s"
+                speed = f"{seconds:6.1f} s {made / seconds:8,.0f} tokens/s   whole job {job:.1f} s"
                 shown = f"host {host:,} MiB" if options.memory else speed
                 print(f"{name:10} {rows:7,} rows   {shown}", flush=True)
                 if made != tokens[rows]:
