@@ -39,7 +39,8 @@ class Progress(NamedTuple):
 
 
 class Relay(NamedTuple):
-    data: str  # in Base64
+    data: str  # a piece, in Base64
+    is_last: bool
 
 
 class Gather(NamedTuple):

@@ -118,6 +118,17 @@ def test_launch_keeps_workers_warm_and_relays_bytes(spark):
     assert [start_time(pid) is not None for pid in pids] == [True, True]
 
 
+@pytest.mark.parametrize("mib", [0, 32, pytest.param(800, marks=pytest.mark.thorough)])
+def test_a_checkpoint_of_any_size_is_relayed_whole(spark, mib):
+    def work(ctx):
+        for tail in (b"", b"end"):
+            ctx.reporter.relay(bytes(mib << 20) + tail)
+
+    relayed = []
+    launch(work, no_rows(spark, 1), ON_CPUS, on_relay=lambda data: relayed.append(hash(data)))
+    assert relayed == [hash(bytes(mib << 20) + tail) for tail in (b"", b"end")]
+
+
 def test_broadcasts_and_accumulators_work_in_ranks(spark):
     word, total = spark.sparkContext.broadcast("hi"), spark.sparkContext.accumulator(0)
     assert sgb.run(lambda ctx: total.add(3) or word.value, workers=2) == ["hi", "hi"]

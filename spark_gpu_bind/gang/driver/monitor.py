@@ -71,6 +71,7 @@ class Monitor:
         self._first_failure = 0.0
         self._noticed = False
         self._steps: dict[int, int] = {}
+        self._relayed: dict[int, list[bytes]] = {}  # pieces, by rank
         self._bar: tqdm | None = None
 
     @property
@@ -97,8 +98,10 @@ class Monitor:
                 rank.show(line)
             case messages.Progress():
                 self._advance(number, message)
-            case messages.Relay(data):
-                self._on_relay(base64.b64decode(data))
+            case messages.Relay(data, is_last):
+                self._relayed.setdefault(number, []).append(base64.b64decode(data))
+                if is_last:
+                    self._on_relay(b"".join(self._relayed.pop(number)))
             case messages.Gather(_, call):
                 rank.gathers, rank.last_call = rank.gathers + 1, call
                 self._require_one_call(rank)

@@ -25,6 +25,7 @@ log = logs.logger(__name__)
 HEARTBEAT_SECONDS = 0.5
 _AWAIT_STOP_SECONDS = 3.0
 _UNWATCHED_GRACE_SECONDS = 15.0
+_RELAY_PIECE_BYTES = 16 << 20  # a booster can be larger than a message may be
 _active: "Reporter | None" = None
 os.register_at_fork(after_in_child=lambda: _active.disown_connection() if _active else None)
 
@@ -54,10 +55,9 @@ class Reporter:
 
     def relay(self, data: bytes) -> None:
         """Hand `data` to the function that `launch` was given as `on_relay`."""
-        try:
-            self.send(messages.Relay(base64.b64encode(data).decode()))
-        except ValueError as error:
-            log.warning("A checkpoint is too large to reach the driver, and is lost. %s", error)
+        for start in range(0, len(data) or 1, _RELAY_PIECE_BYTES):
+            end = start + _RELAY_PIECE_BYTES
+            self.send(messages.Relay(base64.b64encode(data[start:end]).decode(), end >= len(data)))
 
     def all_gather(self, value: Json, world_size: int, call: str = "all_gather") -> list[Json]:
         text = json.dumps(value)
