@@ -9,9 +9,11 @@ exactly or is that row's error. What a model starts ends with it.
                                   |      v
                                   |  Feed: a queue of batches, in order
                                   |      | Runner.run, on the main thread, which also ran `load`
-                                  |      |     <--batches--> or, by two threads, the GPU's resident:
-                                  |      v                   a thread for each link, a queue of
-    column <-------Arrow-----------  main thread             batches, the model on its main thread
+                                  |      |     <--batches--> or, by a Window of threads, the GPU's
+                                  |      v                   resident: a queue of batches, and the
+    column <-------Arrow-----------  main thread             model on its main thread
+
+A model with calls in flight runs on its event loop instead, in either process: see calls.py.
 
 loop.py owns order, back-pressure, the search for a bad row and halving. contracts.py has what it
 asks of the rest. A process that has loaded a model also has a watcher: see binding/offspring.py.

@@ -45,6 +45,10 @@ score = sgb.predict_udf(lambda device: lambda ids: ids * 2, "long", "numpy")
 seen["scores"] = [row[0] for row in spark.range(3).select(score("id")).collect()]
 invert = sgb.predict_udf(lambda device: lambda ids: [1 // int(n) for n in ids], "long", "numpy", prepare=list, shared=True)
 seen["errors"] = invert.with_column(spark.range(2), "y", "id", error_col="error").collect()
+async def negated(number):
+    return -number
+ask = sgb.predict_udf(lambda device: negated, "long", each_row=True, shared=True, timeout=60)
+seen["calls"] = [row[0] for row in spark.range(0, 40, 1, 8).select(ask("id")).collect()]
 with contextlib.redirect_stdout(io.StringIO()) as plan:
     score.with_column(spark.range(3), "y", "id").explain()
 seen["plan"] = plan.getvalue()
@@ -102,6 +106,7 @@ def test_the_audit_finds_the_workers_on_their_gpus(seen):
 
 def test_a_function_scores_each_row(seen):
     assert seen["scores"] == [0, 2, 4]
+    assert seen["calls"] == [-n for n in range(40)]
     assert "mapped_rows" in seen["plan"]
     assert seen["packed"] == [True, list(range(99))]
 

@@ -194,3 +194,13 @@ def test_partitions_stay_apart_where_a_result_could_tell(spark, ask):
 def test_a_model_that_is_not_shared_has_calls_in_flight_in_each_worker(spark):
     ask = each_row(same, shared=False, concurrency=8, timeout=60)
     assert column(spark.range(0, 600, 1, 3).select(ask("id"))) == list(range(600))
+
+
+def test_a_stream_of_files_is_merged_and_scored(spark, ask, tmp_path):
+    spark.range(0, 80, 1, 8).write.parquet(folder := str(tmp_path / "rows"))
+    scored = spark.readStream.schema("id long").parquet(folder).select(ask("id").alias("y"))
+    writer = scored.writeStream.option("checkpointLocation", str(tmp_path / "state"))
+    with setting_of(spark, "spark.sql.files.maxPartitionBytes", "1m"):
+        writer.trigger(availableNow=True).start(str(tmp_path / "out")).awaitTermination()
+    written = spark.read.parquet(str(tmp_path / "out"))
+    assert sorted(column(written)) == list(range(80)) and len(written.inputFiles()) == 2

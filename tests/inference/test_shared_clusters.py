@@ -39,3 +39,20 @@ def test_without_the_hook_a_model_spans_the_tasks_gpus_and_is_replaced_if_killed
         assert len(preparers) == 2  # the one task at a time has both cores
         assert not any(cluster.machine.opened_by(each) for each in preparers)
     assert gone(pid, *preparers)
+
+
+def test_a_task_with_a_whole_gpu_prepares_several_small_partitions():
+    def prepare(ids):
+        return -ids
+
+    with simulated_cluster(1, task_gpus=1) as cluster:
+
+        def tasks_and_rows(**options):
+            score = sgb.predict_udf(lambda _: abs, "long", "numpy", batch_size=2, **options)
+            scored = cluster.spark.range(0, 600, 1, 12).select(score("id"))
+            tasks = scored._jdf.queryExecution().toRdd().getNumPartitions()
+            return tasks, [row[0] for row in scored.collect()]
+
+        assert tasks_and_rows(prepare=prepare) == (3, list(range(600)))
+        assert tasks_and_rows(prepare=prepare, merge_partitions=False)[0] == 12
+        assert tasks_and_rows()[0] == 12

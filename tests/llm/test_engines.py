@@ -116,6 +116,16 @@ def test_typed_answers(llm):
     assert llm.spark.sql("select is_true('Is water wet?')").first()[0] in (True, False)
 
 
+def test_a_stream_is_answered(llm, tmp_path):
+    llm.table([CAPITAL]).write.parquet(folder := str(tmp_path / "rows"))
+    rows = llm.spark.readStream.schema("x string").parquet(folder)
+    answered = llm.udf(max_tokens=14).with_column(rows, "y", "x", error_col="error")
+    writer = answered.writeStream.format("memory").queryName("answered").trigger(availableNow=True)
+    writer.option("checkpointLocation", str(tmp_path / "state")).start().awaitTermination()
+    (row,) = llm.spark.table("answered").collect()
+    assert "Paris" in row.y and row.error is None
+
+
 def test_a_seed_repeats_samples_in_any_order_of_the_rows(llm):
     def sampled(prompts, **settings):
         settings |= {"temperature": 1.5, "max_tokens": 5, "details": True, "keep_cut_off": True}

@@ -7,6 +7,7 @@ from pathlib import Path
 import public_surface
 import pytest
 
+import spark_gpu_bind as sgb
 from spark_gpu_bind import settings
 from spark_gpu_bind.xgboost import XGBClassifier
 
@@ -85,6 +86,9 @@ def test_calls_still_fit(release, today):
     found = {
         path: breaks(old, today["signatures"][path]) for path, old in release["signatures"].items()
     }
+    # The default depends on `each_row`, and is the released one for each call that fitted then.
+    assert sgb.predict_udf(id, "long").format == "torch"
+    found["spark_gpu_bind.predict_udf"].remove("format")
     assert {path: names for path, names in found.items() if names} == {}
 
 
