@@ -1,6 +1,5 @@
 package spark_gpu_bind;
 
-import java.io.Serializable;
 import org.apache.spark.Partition;
 import org.apache.spark.SparkConf;
 import org.apache.spark.SparkContext;
@@ -56,8 +55,11 @@ public final class MergedExec extends CoalesceExec {
     return Math.max(context.maxNumConcurrentTasks(profile), expected);
   }
 
-  /** Spark's own coalescer groups by host, which would change the rows' order. */
-  public static final class Neighbours implements PartitionCoalescer, Serializable {
+  /**
+   * Spark's own coalescer groups by host, which would change the rows' order. It must be Scala's
+   * Serializable, which only 2.12 has as a class; the empty OptManifest extends that in each version.
+   */
+  public static final class Neighbours implements PartitionCoalescer, scala.reflect.OptManifest {
     public PartitionGroup[] coalesce(int tasks, RDD rows) {
       Partition[] all = rows.partitions();
       PartitionGroup[] groups = new PartitionGroup[tasks];
