@@ -127,12 +127,13 @@ def peak_worker_mib(action):
     return max(sizes)
 
 
-def python_mib():
+def python_mib(without=None):
     """The memory of all Python processes under this one. Pages that they share count once."""
     kibibytes = 0
     for pid in faults.own_processes():
         with contextlib.suppress(OSError):
-            if Path(f"/proc/{pid}/exe").resolve().name.startswith("python"):
+            is_python = Path(f"/proc/{pid}/exe").resolve().name.startswith("python")
+            if is_python and Path(f"/proc/{pid}/comm").read_text().strip() != without:
                 words = Path(f"/proc/{pid}/smaps_rollup").read_text().split()
                 kibibytes += int(words[words.index("Pss:") + 1]) if words else 0
     return kibibytes >> 10

@@ -35,6 +35,7 @@ ON_GPU["compilation_config"] = {
     "mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": GRAPHS
 }  # fmt: skip
 ON_CPU = {"max_num_seqs": 64, "gpu_memory_utilization": 0.15, "enforce_eager": True}
+CPU_WORKER = "VLLM::Worker"  # of vLLM's CPU build, whose memory stands for the GPU's
 VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 VARIABLES |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_LOGGING_LEVEL": "WARNING"}
 
@@ -156,7 +157,7 @@ def measure(name, model, device, folders, memory):
     for job in CONTENDERS[name](model, options, device):
         for folder in folders:
             start, sizes = time.time(), [0]
-            with sampling(lambda sizes=sizes: memory and sizes.append(python_mib())):
+            with sampling(lambda sizes=sizes: memory and sizes.append(python_mib(CPU_WORKER))):
                 tokens, own_seconds = job(folder)
             seconds = time.time() - start
             figures.append((tokens, own_seconds or seconds, seconds, max(sizes)))
