@@ -71,20 +71,16 @@ class Model(Loaded):
         """As `answer`, from any thread, beside the other calls that are in flight."""
         assert self.calls
         each_row, device = scorer.pace.each_row, self.target.device
-        call = functools.partial(functools.partial, scorer.call, self._value)
-        if each_row:
-            rows = [row for batch in batches for row in batch.each_row()]
-            calls = [Call(call(row, self.target), kept) for row in rows]
-        else:
-            convert = functools.partial(functools.partial, scorer.answer, device=device)
-            calls = [Call(call(batch, self.target), convert(batch=batch)) for batch in batches]
-        at_once, goes_on = (
-            scorer.pace.calls_at_once(self._value),
-            each_row and scorer.bad_rows.report,
-        )
-        outcomes: list[Any] | Fault = self.calls.run(
-            caller, calls, Terms(at_once, scorer.pace.timeout, goes_on), started
-        )
+
+        def call(given: Arguments) -> Call:
+            make = functools.partial(scorer.call, self._value, given, self.target)
+            convert = functools.partial(scorer.answer, batch=given, device=device)
+            return Call(make, kept if each_row else convert)
+
+        units = [row for batch in batches for row in batch.each_row()] if each_row else batches
+        goes_on = each_row and scorer.bad_rows.report
+        terms = Terms(scorer.pace.calls_at_once(self._value), scorer.pace.timeout, goes_on)
+        outcomes: list[Any] | Fault = self.calls.run(caller, list(map(call, units)), terms, started)
         if isinstance(outcomes, Fault):
             return outcomes if each_row else outcomes._replace(row=None)
         if not each_row:
