@@ -165,6 +165,18 @@ def test_what_no_row_can_mend_fails_the_job_even_with_an_error_column(llm):
         llm.spark.range(1).select(sgb.llm_udf("/no/such/model", **llm.options)(F.lit("a"))).first()
 
 
+def test_vllm_listens_on_loopback_only(llm):
+    if llm.options["engine"] != "vllm":
+        pytest.skip("it has no process of its own")
+    import psutil
+
+    assert "Paris" in llm.answers([CAPITAL])[0].result
+    (model,) = map(psutil.Process, residents())
+    sockets = [each for p in (model, *model.children(True)) for each in p.net_connections()]
+    hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert model.children() and hosts <= {"127.0.0.1", "::1"}
+
+
 def test_vllm_dies_starts_again_beside_another_context_and_leaves_the_gpu_empty(llm):
     if llm.options["engine"] != "vllm":
         pytest.skip("it has no process of its own")

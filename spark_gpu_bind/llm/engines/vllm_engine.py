@@ -22,6 +22,7 @@ from spark_gpu_bind.errors import (
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.sampling.cards import Cards
 from spark_gpu_bind.llm.engines import Generated
+from spark_gpu_bind.llm.engines.vllm_worker import STORE, MeetsInAFile
 from spark_gpu_bind.llm.sampling import Sampling
 from spark_gpu_bind.llm.schema import JsonSchema
 
@@ -41,6 +42,7 @@ _LOG_LINES, _LINE_CHARACTERS = 12, 600
 class VllmEngine:
     def __init__(self, model: str, device: Device, options: Mapping[str, object]) -> None:
         os.environ.update(_VARIABLES)
+        os.environ[STORE] = f"{executor_folder().path}/vllm-{secrets.token_hex(8)}.store"
         self._errors, self._numbers = _error_log(), itertools.count()
         remedy = "Install spark-gpu-bind[vllm] on the executors, or pass engine='transformers'."
         self._vllm = import_library("vllm", remedy)
@@ -106,6 +108,7 @@ def _defaults(device: Device, options: Mapping[str, object]) -> dict[str, object
         "seed": secrets.randbits(31),  # or every GPU would draw the same samples
         "tokenizer_mode": "hf",
         "disable_log_stats": True,
+        "worker_extension_cls": f"{MeetsInAFile.__module__}.{MeetsInAFile.__name__}",
         # With free whitespace, a model can write nothing else until it is cut off.
         "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
     }
