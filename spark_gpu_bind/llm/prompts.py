@@ -1,5 +1,6 @@
 """A row's prompt or chat as tokens. A text that looks like a special token stays text."""
 
+import itertools
 import re
 import secrets
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from spark_gpu_bind.errors import DataError, SettingError
 Tokenizer: TypeAlias = Any  # of Transformers
 Message: TypeAlias = dict[str, Any]
 _COLUMN = "Give a string column, or an array<struct<role: string, content: string>>"
+_ROLES = {"system", "user", "assistant", "tool"}
+_PIECE_CHARACTERS, _MANY_CHARACTERS_FOR_A_TOKEN = 1 << 15, 8
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,8 @@ class Framing:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
+        self._tokenizer, self._context = tokenizer, context
         added = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
         special = sorted(added | set(tokenizer.all_special_tokens), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
@@ -33,6 +36,13 @@ class Encoder:
 
     def tokens(self, prompt: object, framing: Framing) -> list[int]:
         """Raises DataError for a bad row, and SettingError where every row would be one."""
+        if not (tokens := self._framed(prompt, framing)):
+            raise DataError("The prompt is empty, so the model has nothing to continue.")
+        if len(tokens) >= self._context:
+            raise self._too_long(str(len(tokens)))
+        return tokens
+
+    def _framed(self, prompt: object, framing: Framing) -> list[int]:
         if not isinstance(prompt, str | list):
             raise SettingError(f"A prompt is {prompt!r:.80}. {_COLUMN}.")
         own = framing.template if isinstance(framing.template, str) else None
@@ -43,6 +53,7 @@ class Encoder:
                 "A chat or a `system` prompt needs a chat template, and none is in use. Choose an "
                 "instruction-tuned model, pass `chat_template`, or give plain prompts."
             )
+        self._refuse_if_huge(prompt)
         # Whoever turns the template off writes its special tokens into the prompt.
         tokens = self._encoded(prompt, special=not framing.template)
         start = [
@@ -53,17 +64,52 @@ class Encoder:
     def _of_chat(
         self, messages: list[Message], template: str | None, options: Mapping[str, object]
     ) -> list[int]:
-        def fenced(found: re.Match[str]) -> str:
-            return f"{self._fence}{found[0]}{self._fence}"
+        def rendered(messages: list[Message]) -> str:
+            continues = messages[-1]["role"] == "assistant"
+            return str(self._tokenizer.apply_chat_template(
+                messages, chat_template=template, tokenize=False, **options,
+                add_generation_prompt=not continues, continue_final_message=continues,
+            ))  # fmt: skip
 
-        messages = [m | {"content": self._special.sub(fenced, m["content"])} for m in messages]
-        continues = messages[-1]["role"] == "assistant"
-        text = self._tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=not continues,
-            continue_final_message=continues, **options,
-        )  # fmt: skip
-        parts = enumerate(text.split(self._fence))
-        return [token for n, part in parts for token in self._encoded(part, special=n % 2 == 0)]
+        # Many templates skip a role that they do not know, and say nothing.
+        messages = list(map(self._fenced, messages))
+        marked = [m | {"content": f"{self._fence}x{n}x"} for n, m in enumerate(messages)]
+        outline = rendered(marked)
+        if lost := [m["role"] for m in marked if m["content"] not in outline]:
+            raise DataError(
+                f"The chat template leaves out the message whose role is {lost[0]!r:.80}. Use the "
+                "roles that this model knows, most often 'user' and 'assistant'."
+            )
+        parts = rendered(messages).split(self._fence)
+        parts[1::2] = (bytes.fromhex(part).decode() for part in parts[1::2])
+        self._refuse_if_huge("".join(parts))
+        encoded = (self._encoded(part, special=n % 2 == 0) for n, part in enumerate(parts))
+        return list(itertools.chain.from_iterable(encoded))
+
+    def _fenced(self, value: Any) -> Any:
+        """In hex, since a template that cuts a text at such a token would cut its fence off."""
+        if isinstance(value, dict):
+            return {name: self._fenced(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._fenced, value))
+        if not isinstance(value, str):
+            return value
+        fence = self._fence
+        return self._special.sub(lambda found: f"{fence}{found[0].encode().hex()}{fence}", value)
+
+    def _refuse_if_huge(self, text: str) -> None:
+        """All of its tokens could take gigabytes, and hold up every other row for a minute."""
+        if len(text) > _MANY_CHARACTERS_FOR_A_TOKEN * self._context:
+            starts = range(0, len(text), _PIECE_CHARACTERS)
+            counts = (len(self._encoded(text[n : n + _PIECE_CHARACTERS], True)) for n in starts)
+            if any(count > 2 * self._context for count in itertools.accumulate(counts)):
+                raise self._too_long(f"more than {2 * self._context}")
+
+    def _too_long(self, count: str) -> DataError:
+        return DataError(
+            f"The prompt is too long: it has {count} tokens, and the model takes "
+            f"{self._context} with its answer. Split it, or use a model with a longer context."
+        )
 
     def _encoded(self, text: str, special: bool) -> list[int]:
         exactly = {"add_special_tokens": False, "truncation": False, "verbose": False}
@@ -93,4 +139,6 @@ def _message(given: object) -> Message:
     message = {name: value for name, value in dict(given or {}).items() if value is not None}
     if not (isinstance(message.get("role"), str) and isinstance(message.get("content"), str)):
         raise DataError(f"A message needs a `role` and a `content`, both texts: {given!r:.200}")
+    if (role := message["role"].strip().lower()) in _ROLES:
+        message["role"] = role
     return message

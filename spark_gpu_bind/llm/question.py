@@ -44,19 +44,13 @@ class Question:
 def start(choice: EngineChoice, device: Device) -> Iterator[Callable[..., object]]:
     """The `load` of every language model."""
     engine = choice.start(device)
-    encoder = Encoder(engine.tokenizer)
+    encoder = Encoder(engine.tokenizer, engine.context)
 
     async def answer(question: Question, prompt: object, of_row: object = None) -> object:
         if prompt is None:
             return None
         asked, form = question.sampling(of_row), question.form
-        if not (tokens := encoder.tokens(prompt, question.framing)):
-            raise DataError("The prompt is empty, so the model has nothing to continue.")
-        if len(tokens) >= engine.context:
-            raise DataError(
-                f"The prompt is too long: it has {len(tokens)} tokens, and the model takes "
-                f"{engine.context} with its answer. Split it, or use a model with a longer context."
-            )
+        tokens = encoder.tokens(prompt, question.framing)
         possible = asked.for_prompt(tokens, engine.context)
         text, count, reason = await engine.generate(tokens, possible, form.schema if form else None)
         if reason != "stop" and not (reason == "length" and question.keep_cut_off):

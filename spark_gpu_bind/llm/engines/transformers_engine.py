@@ -4,6 +4,7 @@ Its own `generate` waits for a batch's longest answer, and has one seed and no g
 """
 
 import asyncio
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +38,15 @@ class TransformersEngine:
         shared = {name: options[name] for name in options.keys() & _FOR_THE_TOKENIZER}
         self.tokenizer = library.AutoTokenizer.from_pretrained(model, **shared)
         options = {"dtype": "auto" if device.is_gpu else "float32", **options}
-        self._model = library.AutoModelForCausalLM.from_pretrained(model, **options).eval()
+        self._model, loading = library.AutoModelForCausalLM.from_pretrained(
+            model, **options, output_loading_info=True
+        )
+        self._cache_name = _cache_name(self._model.eval())
+        if missing := sorted(loading["missing_keys"]):  # Transformers fills them at random
+            raise SettingError(
+                f"{model} has no weights for {', '.join(missing[:3])}. Choose a model that was "
+                "trained to write text. For a classifier or an encoder, use predict_udf."
+            )
         if "device_map" not in options:
             self._model.to(str(device))
         elif device.is_gpu and not all(each.is_cuda for each in self._model.parameters()):
@@ -46,6 +55,9 @@ class TransformersEngine:
         self.context: int = getattr(
             config, "max_position_embeddings", self.tokenizer.model_max_length
         )
+        # Past this length, models such as Phi-3 encode all positions of a batch in another way.
+        rope = getattr(config, "rope_parameters", None) or {}
+        self._short: int = rope.get("original_max_position_embeddings") or self.context
         self._vocabulary = Vocabulary(self.tokenizer, self._model.generation_config.eos_token_id)
         self._rows: dict[Decoding, asyncio.Future[Generated]] = {}  # in the order of their arrival
         self._batch: list[Decoding] = []  # those in the cache
@@ -84,7 +96,9 @@ class TransformersEngine:
         self._batch, self._cache = [], None
 
     def _step(self, rows: list[Decoding]) -> None:
-        going_on = [row for row in self._batch if row in rows]
+        is_short = len(rows[0].tokens) <= self._short
+        rows = [row for row in rows if (len(row.tokens) <= self._short) == is_short]
+        going_on = [r for r in self._batch if r in rows and len(r.tokens) != self._short + 1]
         batch = self._fitting(rows)
         # Rows join by reading the whole batch again, which any model can do. So they wait until
         # that at most doubles the work.
@@ -126,8 +140,25 @@ class TransformersEngine:
         places = (torch.arange(width) - width + torch.tensor(lengths)[:, None]).to(device)
         output = self._model(
             input_ids=torch.tensor(new, device=device), attention_mask=(places >= 0).long(),
-            position_ids=places.clamp(min=0)[:, -len(new[0]) :], past_key_values=self._cache,
-            use_cache=True, logits_to_keep=1,
+            position_ids=places.clamp(min=0)[:, -len(new[0]) :], use_cache=True, logits_to_keep=1,
+            **{self._cache_name: self._cache},
         )  # fmt: skip
-        self._batch, self._cache = batch, output.past_key_values
+        self._batch, self._cache = batch, getattr(output, self._cache_name, None)
+        if self._cache is None:
+            raise _cannot_run(self._model)
         return output.logits[:, -1]
+
+
+def _cache_name(model: Any) -> str:
+    """A model silently ignores the keywords that it does not name."""
+    names = inspect.signature(model.forward).parameters.keys()
+    if "position_ids" not in names or names.isdisjoint(("cache", "past_key_values")):
+        raise _cannot_run(model)
+    return "cache" if "cache" in names else "past_key_values"
+
+
+def _cannot_run(model: object) -> SettingError:
+    return SettingError(
+        f"engine='transformers' cannot run a {type(model).__name__}: it needs a decoder-only model "
+        "that takes positions and a cache. Try engine='vllm', or use predict_udf."
+    )
