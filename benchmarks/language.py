@@ -21,7 +21,7 @@ from alone import in_own_process
 from bench import python_mib, sampling
 from model_engines import cluster
 
-PARTITIONS = 64
+PARTITIONS, TEMPLATE_TOKENS = 64, 3
 SHAPES = {  # hidden size, feed-forward size, layers, heads, key heads, words
     "3b": (3072, 8192, 28, 24, 8, 128_256),  # as Llama 3.2 3B
     "tiny": (256, 512, 2, 4, 4, 4096),
@@ -59,17 +59,22 @@ def write_model(folder, shape):
 
 
 def write_rows(folder, rows, words, longest):
-    """Each file has the same lengths, or the last long answer would be a contender's luck."""
+    """The tokens to read and to make.
+
+    Each file has the same lengths, or the last long answer would be a contender's luck.
+    """
     random, size = np.random.default_rng(0), rows // PARTITIONS
     logs = [statistics.NormalDist(4.4, 0.8).inv_cdf((n + 0.5) / size) for n in range(size)]
     lengths = random.permutation(np.exp(logs).clip(4, longest).astype(int))
     folder.mkdir()
+    read = 0
     for file in range(PARTITIONS):
         prompts = (random.integers(4, words, random.integers(32, 200)) for _ in range(size))
         texts = [" ".join(f"w{n}" for n in prompt) for prompt in prompts]
+        read += sum(len(text.split()) + TEMPLATE_TOKENS for text in texts)
         table = pa.table({"prompt": texts, "max_tokens": lengths})
         pq.write_table(table, folder / f"{file:02}.parquet")
-    return int(lengths.sum()) * PARTITIONS
+    return read, int(lengths.sum()) * PARTITIONS
 
 
 def chat(row):
@@ -85,7 +90,8 @@ def engine_alone(model, options, device):
         rows = pq.read_table(folder).to_pylist()
         asked = [SamplingParams(max_tokens=row["max_tokens"], temperature=0) for row in rows]
         answers = engine.chat(list(map(chat, rows)), asked, use_tqdm=False)
-        return sum(len(answer.outputs[0].token_ids) for answer in answers), None
+        read = sum(len(answer.prompt_token_ids) for answer in answers)
+        return (read, sum(len(answer.outputs[0].token_ids) for answer in answers)), None
 
     yield job
 
@@ -98,7 +104,8 @@ def on_spark(task_share, model, options, device):
     conf = {"spark.sql.files.maxPartitionBytes": "4m"}  # so that each file is a partition
     with cluster(task_share, device, len(os.sched_getaffinity(0)), conf) as spark:
         ask = sgb.llm_udf(model, device=device, details=True, keep_cut_off=True, **options)
-        tokens = F.sum(ask("prompt", F.struct("max_tokens")).answer_tokens)
+        answer = ask("prompt", F.struct("max_tokens"))
+        tokens = [F.sum(answer.prompt_tokens), F.sum(answer.answer_tokens)]
 
         @functools.cache
         def read(folder):
@@ -106,7 +113,7 @@ def on_spark(task_share, model, options, device):
             assert table.rdd.getNumPartitions() == PARTITIONS
             return table
 
-        yield lambda folder: (read(folder).select(tokens).first()[0], None)
+        yield lambda folder: (tuple(read(folder).select(tokens).first()), None)
 
 
 def ray_data(model, options, device):
@@ -126,13 +133,13 @@ def ray_data(model, options, device):
 
     def result(row):
         times = {"asked": row["metrics"]["arrival_time"], "done": time.time()}
-        return {"tokens": row["num_generated_tokens"], **times}
+        return {"read": row["num_input_tokens"], "made": row["num_generated_tokens"], **times}
 
     def job(folder):
         rows = ray.data.read_parquet(folder, override_num_blocks=PARTITIONS)
         rows = build_processor(config, preprocess=request, postprocess=result)(rows).take_all()
         seconds = max(row["done"] for row in rows) - min(row["asked"] for row in rows)
-        return sum(row["tokens"] for row in rows), seconds
+        return tuple(sum(row[kind] for row in rows) for kind in ("read", "made")), seconds
 
     quiet = {"include_dashboard": False, "logging_level": "ERROR"}
     with ray.init(
@@ -190,14 +197,14 @@ def main():
             if not (figures := in_own_process(work, options.seconds)):
                 failed.append(name)
                 continue
-            for rows, (made, seconds, job, host) in zip(
+            for rows, ((read, made), seconds, job, host) in zip(
                 options.rows, figures[-len(folders) :], strict=True
             ):
                 speed = f"{seconds:6.1f} s {made / seconds:8,.0f} tokens/s   whole job {job:.1f} s"
                 shown = f"host {host:,} MiB" if options.memory else speed
                 print(f"{name:10} {rows:7,} rows   {shown}", flush=True)
-                if made != tokens[rows]:
-                    raise SystemExit(f"{name} made {made} tokens, and not {tokens[rows]}.")
+                if (read, made) != tokens[rows]:
+                    raise SystemExit(f"{name} read and made {read, made}, not {tokens[rows]}.")
     if failed:
         raise SystemExit(f"These engines failed, as printed above: {', '.join(failed)}")
 
