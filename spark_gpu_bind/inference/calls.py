@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spark_gpu_bind.binding.assignment import Device
-from spark_gpu_bind.errors import ScoringError
+from spark_gpu_bind.errors import ScoringError, SettingError
 from spark_gpu_bind.inference import failures
 from spark_gpu_bind.inference.failures import Fault
 
@@ -159,6 +159,10 @@ class Calls:
                 raise
         if limit.expired():  # even if the model caught that, and returned what it had so far
             raise TimeoutError(f"The call took more than `timeout`, {seconds:g} s.")
+        if inspect.isawaitable(result) or inspect.isasyncgen(result):
+            raise SettingError(
+                f"The model gave {result!r:.80}. Await it, or join its parts, and return the value."
+            )
         return result
 
     async def _on_a_thread(self, make: Callable[[], object]) -> object:

@@ -118,7 +118,9 @@ def with_row(error: Exception, row: pa.Table) -> Exception:
 
 
 def message(error: BaseException) -> str:
-    text = f"{type(error).__name__}: {error}"[:MESSAGE_CHARACTERS]
+    causes = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    text = "; ".join([f"{type(error).__name__}: {error}", *map(message, causes)])
+    text = text[:MESSAGE_CHARACTERS]
     return text.encode(errors="replace").decode()  # Arrow takes no lone surrogates
 
 

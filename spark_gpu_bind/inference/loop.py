@@ -22,6 +22,7 @@ from spark_gpu_bind.inference.results import among_nulls
 from spark_gpu_bind.inference.window import Window
 
 RESULT, ERROR = "result", "error"
+_MOST_RESULT_BYTES = 64 << 20
 T = TypeVar("T")
 log = logs.logger(__name__)
 
@@ -58,8 +59,8 @@ class Loop:
             for batch in feed:
                 window.add(calls, functools.partial(self._answer_when_ready, batch))
                 del batch
-                yield from itertools.starmap(self._column, window.results())
-            yield from itertools.starmap(self._column, window.results(until_empty=True))
+                yield from self._columns(window.results())
+            yield from self._columns(window.results(until_empty=True))
             self._tally.require_few_errors()
 
     def _threads(self, width: int) -> Executor:
@@ -159,6 +160,13 @@ class Loop:
         if not (fault.out_of_memory or self._policy.report):
             raise fault.error if outcomes else failures.with_row(fault.error, table)
         return outcomes
+
+    def _columns(self, scored: Iterator[tuple[_Batch, Answer]]) -> Iterator[pa.Array]:
+        """Small rows can have results so large that the JVM could not hold a whole batch's."""
+        for column in itertools.starmap(self._column, scored):
+            whole = pa.record_batch([column], [RESULT])
+            for part in regroup_within([whole], len(column), _MOST_RESULT_BYTES):
+                yield from part[RESULT].chunks
 
     def _column(self, batch: _Batch, answer: Answer) -> pa.Array:
         errors, rows = answer.errors, batch.table.num_rows

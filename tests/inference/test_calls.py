@@ -165,6 +165,27 @@ def test_stop_iteration_on_a_thread_is_a_rows_error():
     assert "StopIteration" in row["error"]
 
 
+def test_a_task_groups_error_names_its_cause():
+    async def model(_):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(doubled(None))
+
+    (row,) = scored(model, [1], pace=rows(), report=True)
+    assert "TypeError: unsupported operand" in row["error"]
+
+
+def test_a_result_that_is_still_to_come_is_refused():
+    async def streams(value):
+        yield value
+
+    async def forgets(value):
+        return asyncio.create_task(doubled(value))
+
+    for model in (streams, forgets):
+        with pytest.raises(SettingError, match="Await it"):
+            scored(model, [1], pace=rows(), report=True)
+
+
 def test_a_row_arrives_as_plain_values_and_arrays_of_its_own_length():
     def seen(values):
         return scored(repr, values, pace=rows(), returns=pa.string())

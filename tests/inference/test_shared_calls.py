@@ -204,3 +204,15 @@ def test_a_stream_of_files_is_merged_and_scored(spark, ask, tmp_path):
         writer.trigger(availableNow=True).start(str(tmp_path / "out")).awaitTermination()
     written = spark.read.parquet(str(tmp_path / "out"))
     assert sorted(column(written)) == list(range(80)) and len(written.inputFiles()) == 2
+
+
+@pytest.mark.slow
+def test_large_results_of_small_rows_reach_the_jvm_in_pieces(spark):
+    async def draw(number):  # two whole batches would not fit in the JVM's memory
+        return f"{1000 // number:4}" * (3 << 18)
+
+    drawn = each_row(draw, "string").with_errors()("id")
+    ends = F.concat(F.left(drawn.result, F.lit(4)), F.right(drawn.result, F.lit(4)))
+    found = column(spark.range(0, 600, 1, 1).select(F.coalesce(ends, drawn.error)))
+    assert "ZeroDivisionError" in found[0]
+    assert found[1:] == [f"{1000 // number:4}" * 2 for number in range(1, 600)]
