@@ -1,11 +1,16 @@
 """What one `llm_udf` asks of an engine for each row, and the Scorer that asks it."""
 
+import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from pyspark import TaskContext
+
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data.formats import NumpyFormat
-from spark_gpu_bind.errors import DataError, SettingError
+from spark_gpu_bind.errors import DataError, ScoringError, SettingError
+from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.inference.arguments import Arguments
 from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.llm import sampling
@@ -15,6 +20,7 @@ from spark_gpu_bind.llm.sampling import Sampling
 from spark_gpu_bind.llm.schema import Form
 
 DETAILS = {"prompt_tokens": "integer", "answer_tokens": "integer", "stop_reason": "string"}
+_QUERIES_ON_RECORD = 256  # since a stream is a new query for each of its batches
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,23 @@ class LlmScorer(UserModel):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self.key = self.choice.key()
+        task = TaskContext.get()
+        query = task and task.getLocalProperty("spark.sql.execution.id")
+        if query and os.path.isdir(self.choice.model):
+            self._require_one_version(int(query))
+
+    def _require_one_version(self, query: int) -> None:
+        """A folder's key follows its files, so later tasks would load what was saved meanwhile."""
+        folder, name = executor_folder(), hashlib.sha256(repr(self.choice).encode()).hexdigest()
+        record, now = folder.path / f"{name}.{query % _QUERIES_ON_RECORD}", f"{query} {self.key}"
+        with folder.locked("versions"):
+            earlier = record.read_text() if record.exists() else ""
+            if earlier.startswith(f"{query} ") and earlier != now:
+                raise ScoringError(
+                    f"The files in {self.choice.model} changed during this query, which would mix "
+                    "two models' answers. Save each version to a new folder, and run it again."
+                )
+            record.write_text(now)
 
     def name_columns(self, count: int) -> Sequence[str]:
         if count not in (1, 2):

@@ -2,13 +2,17 @@
 
 import asyncio
 import random
+import shutil
 
 import pytest
+from pyspark.sql import functions as F
 
+import spark_gpu_bind as sgb
 from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.llm.engines.transformers_engine import TransformersEngine
 from spark_gpu_bind.llm.sampling import Sampling
+from spark_gpu_bind.testing import simulated_cluster
 
 pytestmark = pytest.mark.torch
 WORDS = 200
@@ -83,3 +87,23 @@ def test_a_model_that_cannot_be_told_its_rows_positions_is_refused(tmp_path, kin
     saved(tmp_path, kind, f"AutoModelFor{maker}", decoder_layers=1)
     with pytest.raises(SettingError, match=r"cannot run .*ForCausalLM.* use predict_udf"):
         TransformersEngine(str(tmp_path), CPU, {})
+
+
+def test_a_folder_that_is_saved_again_fails_its_query_and_serves_the_next(tmp_path):
+    saved(old := tmp_path / "old", "llama")
+    saved(new := tmp_path / "new", "llama", initializer_range=0.5)
+    options = {"engine": "transformers", "device": "cpu", "merge_partitions": False}
+    ask = sgb.llm_udf(old, max_tokens=6, details=True, keep_cut_off=True, **options)
+
+    def save_again(answer):
+        shutil.copytree(new, tmp_path / "copy")
+        (tmp_path / "copy/model.safetensors").replace(old / "model.safetensors")
+        shutil.rmtree(tmp_path / "copy")
+        return answer
+
+    with simulated_cluster(1, conf={"spark.task.maxFailures": 1}) as cluster:
+        answers = cluster.spark.range(0, 2, 1, 2).select(ask(F.lit("7")).answer.alias("text"))
+        first, same = answers.collect()
+        with pytest.raises(Exception, match="changed during this query"):
+            print(answers.select(F.udf(save_again)("text")).collect())
+        assert first == same != answers.first()
