@@ -71,8 +71,8 @@ class Encoder:
                 add_generation_prompt=not continues, continue_final_message=continues,
             ))  # fmt: skip
 
-        # Many templates skip a role that they do not know, and say nothing.
         messages = list(map(self._fenced, messages))
+        # Many templates skip a role that they do not know, and say nothing.
         marked = [m | {"content": f"{self._fence}x{n}x"} for n, m in enumerate(messages)]
         outline = rendered(marked)
         if lost := [m["role"] for m in marked if m["content"] not in outline]:
@@ -102,6 +102,7 @@ class Encoder:
         if len(text) > _MANY_CHARACTERS_FOR_A_TOKEN * self._context:
             starts = range(0, len(text), _PIECE_CHARACTERS)
             counts = (len(self._encoded(text[n : n + _PIECE_CHARACTERS], True)) for n in starts)
+            # Twice, since pieces can have more tokens than the whole.
             if any(count > 2 * self._context for count in itertools.accumulate(counts)):
                 raise self._too_long(f"more than {2 * self._context}")
 

@@ -41,7 +41,8 @@ class TransformersEngine:
         self._model, loading = library.AutoModelForCausalLM.from_pretrained(
             model, **options, output_loading_info=True
         )
-        self._cache_name = _cache_name(self._model.eval())
+        self._model.eval()
+        self._cache_name = _cache_name(self._model)
         if missing := sorted(loading["missing_keys"]):  # Transformers fills them at random
             raise SettingError(
                 f"{model} has no weights for {', '.join(missing[:3])}. Choose a model that was "
@@ -98,6 +99,7 @@ class TransformersEngine:
     def _step(self, rows: list[Decoding]) -> None:
         is_short = len(rows[0].tokens) <= self._short
         rows = [row for row in rows if (len(row.tokens) <= self._short) == is_short]
+        # A row that has just become long has a short one's cache, so it is read again.
         going_on = [r for r in self._batch if r in rows and len(r.tokens) != self._short + 1]
         batch = self._fitting(rows)
         # Rows join by reading the whole batch again, which any model can do. So they wait until
