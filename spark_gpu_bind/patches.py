@@ -37,6 +37,8 @@ REASONS = {
     "pyspark.worker.add_path": "The same, in Spark 3.5.",
     "pyspark.resource.ResourceInformation.__init__": "Spark up to 4.1 drops all resources but one.",
     "pyspark.serializers.SpecialLengths.END_OF_STREAM": "End a worker without failing its task.",
+    # In a worker that scores: spark/result_stream.py.
+    "pyspark.ArrowStreamSerializer.dump_stream": "Small results would wait for its buffer to fill.",
     # In a worker that scores, before Spark 4.1: spark/pandas_bypass.py.
     "pyspark.ArrowStreamPandasUDFSerializer.arrow_to_pandas": "pandas rounds integers with nulls.",
     "pyspark.ArrowStreamPandasUDFSerializer._create_batch": "pandas has no null struct.",

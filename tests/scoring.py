@@ -1,10 +1,12 @@
-"""One task's scoring, on the CPU and without Spark."""
+"""One task's scoring, on the CPU and mostly without Spark."""
 
+import time
 import uuid
 
 import pyarrow as pa
 from pyspark import cloudpickle
 
+import spark_gpu_bind as sgb
 from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.loop import Loop
@@ -54,3 +56,15 @@ def task(scorer, batches, on_gpu=False):
 
 def scored(model, values, batch_size=None, **options):
     return list(task(scorer(lambda _: model, batch_size, **options), [values]))
+
+
+def assert_first_result_is_not_held_back(spark, folder, **options):
+    def model(ids):
+        if ids[0] > 0:  # Spark ends the task once it has its row
+            time.sleep(40)
+            (folder / "waited in vain").touch()
+        return ids
+
+    score = sgb.predict_udf(lambda _: model, "long", "numpy", batch_size=2, device="cpu", **options)
+    assert spark.range(0, 4, 1, 1).select(score("id").alias("y")).where("y = 1").take(1) == [(1,)]
+    assert not any(folder.iterdir())

@@ -24,7 +24,7 @@ from spark_gpu_bind.inference.model import LocalRunner
 from spark_gpu_bind.inference.shared.client import shared_runner
 from spark_gpu_bind.jvm import java_parts
 from spark_gpu_bind.jvm.java_parts import Part
-from spark_gpu_bind.spark import pandas_bypass
+from spark_gpu_bind.spark import pandas_bypass, result_stream
 
 # jvm/parts/common/Mark.java knows a scorer by this text, and writes the route that follows it.
 _MARK, _UNPLANNED, _ARROW, _MAPPED = "spark_gpu_bind_scorer:", "?", "A", "M"
@@ -129,4 +129,5 @@ class _Marked:
 def _received(mark: str, pickled: "bytes | Broadcast[bytes]") -> _Job:
     job: _Job = pickle.loads(pickled if isinstance(pickled, bytes) else pickled.value)
     job.route = mark.removeprefix(_MARK)[0]
+    result_stream.flush_each_batch()
     return job

@@ -15,6 +15,7 @@ from pyspark import TaskContext
 from pyspark.resource import ResourceInformation
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
+from scoring import assert_first_result_is_not_held_back
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import NotBoundError, SettingError
@@ -177,3 +178,7 @@ def test_unbound_code_is_told_so(cluster):
         each_task(cluster.spark, sgb.bind_process, 1)
     with pytest.raises(SettingError, match="already running"):
         sgb.configure(SparkSession.builder).getOrCreate()
+
+
+def test_a_small_result_reaches_spark_at_once(cluster, tmp_path):
+    assert_first_result_is_not_held_back(cluster.spark, tmp_path)

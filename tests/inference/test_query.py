@@ -4,6 +4,7 @@ import pytest
 from harness import setting_of, thorough
 from plans import AFTER, Sampler, assert_scored_once, in_sql, random_steps
 from pyspark.sql import functions as F
+from scoring import assert_first_result_is_not_held_back
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.spark.version import spark_version
@@ -183,6 +184,11 @@ def test_a_correlated_count_keeps_its_value_for_no_rows(spark, table):
 def test_a_limit_is_not_scored_in_each_partition(table, sampler):
     rows = table.limit(5).select("id", sampler.score("id")).collect()
     assert dict(rows) == sampler.answers() and len(rows) == 5
+
+
+@pytest.mark.parametrize("direct_read", [True, False])
+def test_a_small_result_reaches_spark_while_the_model_is_on_the_next(spark, tmp_path, direct_read):
+    assert_first_result_is_not_held_back(spark, tmp_path, direct_read=direct_read)
 
 
 def test_a_runtime_filter_comes_before_the_scorer(spark, table, sampler):
