@@ -6,7 +6,8 @@
 On the driver, `configure` turns on the executor hook and `guard_driver`, and `audit` checks the
 result. In a task, `assignment` tells the GPU and `cached` keeps a model on it; `on_gpu` binds a
 task where the hook cannot be set. `predict_udf` scores a column, `llm_udf` does so with a language
-model, and `run` trains on several GPUs. Outside Spark, `bind_process` binds a program.
+model, and `scoring_counts` tells what they did. `run` trains on several GPUs. Outside Spark,
+`bind_process` binds a program.
 
 `spark_gpu_bind.xgboost` has estimators, `spark_gpu_bind.testing` simulates GPUs, and
 `spark_gpu_bind.errors` has the errors, which all derive from `GpuBindError`.
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING
 from spark_gpu_bind.facade import lazy_attributes
 
 if TYPE_CHECKING:
+    from spark_gpu_bind.auditing.counts import ScoringCounts, scoring_counts
     from spark_gpu_bind.auditing.job import audit
     from spark_gpu_bind.auditing.report import AuditReport
     from spark_gpu_bind.binding.assignment import Assignment, Device, assignment
@@ -43,6 +45,7 @@ __all__ = [
     "Network",
     "PredictUdf",
     "RankContext",
+    "ScoringCounts",
     "assignment",
     "audit",
     "bind_process",
@@ -55,6 +58,7 @@ __all__ = [
     "predict_udf",
     "run",
     "run_script",
+    "scoring_counts",
 ]
 
 __getattr__, __dir__ = lazy_attributes(
@@ -70,6 +74,7 @@ __getattr__, __dir__ = lazy_attributes(
         "gang.network": ("Network",),
         "inference.predict": ("PredictUdf", "predict_udf"),
         "llm.udf": ("llm_udf",),
+        "auditing.counts": ("ScoringCounts", "scoring_counts"),
         "auditing.job": ("audit",),
         "auditing.report": ("AuditReport",),
         "driver.configure": ("configure",),

@@ -8,6 +8,7 @@ from pyspark import cloudpickle
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.inference.arguments import ColumnShapes
+from spark_gpu_bind.inference.counters import Counters
 from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.loop import Loop
 from spark_gpu_bind.inference.model import LocalRunner
@@ -50,7 +51,7 @@ def scorer(
 
 def task(scorer, batches, on_gpu=False):
     source = ([batch if isinstance(batch, pa.Array) else pa.array(batch)] for batch in batches)
-    results = Loop(scorer, LocalRunner(scorer, on_gpu, False)).score(source)
+    results = Loop(scorer, LocalRunner(scorer, on_gpu, False), Counters()).score(source)
     return (row for batch in results for row in batch.to_pylist())
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import processes, settings
-from spark_gpu_bind.auditing import collect
+from spark_gpu_bind.auditing import collect, counts
 from spark_gpu_bind.auditing.judge import build_report
 from spark_gpu_bind.auditing.records import Sighting
 from spark_gpu_bind.auditing.report import AuditReport
@@ -27,8 +27,9 @@ _TASKS_OVER_CONNECT = 32
 def audit(spark: SparkSession, *, check: bool = False, timeout: float = 120.0) -> AuditReport:
     """Find out which processes are on which GPU, on every executor, and whether they belong there.
 
-    The report also tells what each stage did with its GPUs, and which left them idle.
-    It runs short jobs, which need free task slots and create no GPU context.
+    The report also tells what each stage did with its GPUs, which left them idle, and what held
+    each scoring stage back. It runs short jobs, which need free task slots and create no GPU
+    context.
 
     Args:
         spark: The session, classic or Spark Connect.
@@ -54,7 +55,8 @@ def audit(spark: SparkSession, *, check: bool = False, timeout: float = 120.0) -
         if len(reports) >= expected:
             break
     driver = (processes.pid_space(), driver_internals.driver_pids(spark))
-    result = build_report(list(reports.values()), *driver, max(expected - len(reports), 0))
+    scored = [] if counts.why_uncounted(spark) else counts.scoring_counts(spark)
+    result = build_report(list(reports.values()), *driver, max(expected - len(reports), 0), scored)
     if check:
         result.check()
     return result

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from spark_gpu_bind.auditing import stages
+from spark_gpu_bind.auditing import scorers, stages
+from spark_gpu_bind.auditing.counts import ScoringCounts
 from spark_gpu_bind.auditing.records import GpuReport, Holder, Role, Sighting
 from spark_gpu_bind.auditing.report import AuditReport
 
@@ -32,7 +33,11 @@ class _Neighbours:
 
 
 def build_report(
-    sightings: Sequence[Sighting], driver_space: str, driver_pids: list[int], unreached: int
+    sightings: Sequence[Sighting],
+    driver_space: str,
+    driver_pids: list[int],
+    unreached: int,
+    scored: Sequence[ScoringCounts] = (),
 ) -> AuditReport:
     """`driver_space` is the driver's pid namespace, and `unreached` counts silent executors."""
     report = AuditReport([], [], [f"{unreached} executors ran no audit task."] if unreached else [])
@@ -56,7 +61,9 @@ def build_report(
                 )
             _add_findings(report, gpu, where)
         report.executors.append(replace(seen.report, gpus=gpus))
-    report.advice.extend(stages.advice(report.executors))
+    report.scorers.extend(scored)
+    held_back = scorers.advice(scored)  # which knows better than NVML why a GPU was idle
+    report.advice.extend([*held_back.values(), *stages.advice(report.executors, held_back)])
     return report
 
 

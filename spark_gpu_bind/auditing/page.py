@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from html import escape
 
-from spark_gpu_bind.auditing import chart, stages, table
+from spark_gpu_bind.auditing import chart, scorers, stages, table
+from spark_gpu_bind.auditing.counts import ScoringCounts
 from spark_gpu_bind.auditing.records import ExecutorReport
 
 _STYLE = """<style>
@@ -26,16 +27,18 @@ def fragment(
     problems: Sequence[str],
     unknowns: Sequence[str],
     advice: Sequence[str],
+    scored: Sequence[ScoringCounts],
 ) -> str:
     findings = [f'<li class="bad">{escape(text)}</li>' for text in problems]
     findings = findings or ["<li>No problem found.</li>"]
     findings += [f"<li>Unknown: {escape(text)}</li>" for text in unknowns]
     use = ""
+    if items := "".join(f"<li>{escape(text)}</li>" for text in advice):
+        use += f"<h2>What to change</h2><ul>{items}</ul>"
+    if rows := scorers.rows(scored):
+        use += f"<h2>Scorers that took longest</h2>{_table(scorers.HEADINGS, rows)}"
     if rows := stages.rows(executors):
-        idle = "".join(f"<li>{escape(text)}</li>" for text in advice)
-        use = (
-            f"<h2>Stages that held a GPU longest</h2><ul>{idle}</ul>{_table(stages.HEADINGS, rows)}"
-        )
+        use += f"<h2>Stages that held a GPU longest</h2>{_table(stages.HEADINGS, rows)}"
     return (
         f'<div class="gpu-audit">{_STYLE}<h2>Who is on which GPU</h2><ul>{"".join(findings)}</ul>'
         f"{_table(table.HEADINGS, table.rows(executors))}{use}"

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spark_gpu_bind.auditing import page, stages, table
+from spark_gpu_bind.auditing import page, scorers, stages, table
+from spark_gpu_bind.auditing.counts import ScoringCounts
 from spark_gpu_bind.auditing.records import ExecutorReport
 from spark_gpu_bind.errors import AuditError
 
@@ -18,13 +19,16 @@ class AuditReport:
         executors: Each executor, with its host's GPUs, the processes on them, and its latest tasks.
         problems: A sentence for each fault, such as a process on a GPU that it was not given.
         unknowns: A sentence for each thing that could not be checked.
-        advice: A sentence for each stage that held a GPU and left it idle, with the remedy.
+        advice: What held each scoring stage back, and which other stages left a GPU idle, each
+            with the remedy.
+        scorers: What the session's scorers did, as from `scoring_counts`.
     """
 
     executors: list[ExecutorReport]
     problems: list[str]
     unknowns: list[str]
     advice: list[str] = field(default_factory=list)
+    scorers: list[ScoringCounts] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -49,7 +53,9 @@ class AuditReport:
 
     def to_html(self) -> str:
         """The report and a timeline of each GPU's tasks and use, as HTML to put inside a page."""
-        return page.fragment(self.executors, self.problems, self.unknowns, self.advice)
+        return page.fragment(
+            self.executors, self.problems, self.unknowns, self.advice, self.scorers
+        )
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write `to_html` as a page that needs no other file.
@@ -68,6 +74,8 @@ class AuditReport:
         lines = table.as_text([table.HEADINGS, *table.rows(self.executors)])
         if use := stages.rows(self.executors):
             lines += ["", *table.as_text([stages.HEADINGS, *use]), ""]
+        if scored := scorers.rows(self.scorers):
+            lines += [""] * (not use) + [*table.as_text([scorers.HEADINGS, *scored]), ""]
         lines += [f"PROBLEM: {text}" for text in self.problems] or ["No problem found."]
         lines += [f"UNKNOWN: {text}" for text in self.unknowns]
         return "\n".join(lines + [f"ADVICE: {text}" for text in self.advice])

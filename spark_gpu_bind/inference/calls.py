@@ -6,11 +6,14 @@ and their successors start while the model is full, instead of all waiting for t
 
 import asyncio
 import collections
+import contextvars
 import functools
 import heapq
 import inspect
 import itertools
+import operator
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,6 +22,7 @@ from typing import NamedTuple
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.errors import ScoringError, SettingError
 from spark_gpu_bind.inference import failures
+from spark_gpu_bind.inference.counters import EngineWork
 from spark_gpu_bind.inference.failures import Fault
 
 
@@ -31,6 +35,7 @@ class Terms(NamedTuple):
     width: int  # calls in flight, with those of other tasks
     timeout: float | None
     goes_on: bool  # after a call has raised
+    room: int  # the calls that would fill the model
 
 
 @dataclass
@@ -39,6 +44,30 @@ class Caller:
 
     turn: int = field(default_factory=itertools.count().__next__)
     has_left: bool = False
+    # Only the event loop writes these four.
+    engine_at_start: tuple[float, float] | None = None
+    prompt_tokens: int = 0
+    answer_tokens: int = 0
+    engine: tuple[float, ...] = (0, 0, 0)  # as in EngineWork, from this task's first call
+    _reported: EngineWork = field(default_factory=EngineWork)
+    _reporting: threading.Lock = field(default_factory=threading.Lock)
+
+    def new_work(self) -> EngineWork:
+        """Since the last call of this."""
+        with self._reporting:
+            work = EngineWork(self.prompt_tokens, self.answer_tokens, *self.engine)
+            before, self._reported = self._reported, work
+        return EngineWork(*map(operator.sub, work, before))
+
+
+_caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
+
+
+def count_tokens(prompt: int, answer: int) -> None:
+    """For the task whose call is running."""
+    if caller := _caller.get(None):
+        caller.prompt_tokens += prompt
+        caller.answer_tokens += answer
 
 
 @dataclass
@@ -63,6 +92,7 @@ class Calls:
         self._waiting: list[tuple[int, int, _Batch]] = []
         self._running: dict[asyncio.Task[object], _Batch] = {}
         self._numbers = itertools.count()
+        self._seconds = self._call_seconds = self._counted_until = 0.0
         self.closed = False  # as the process ends; its tasks learn the cause from that
 
     def run(
@@ -93,7 +123,25 @@ class Calls:
         if own:
             await asyncio.wait(own)
 
+    def _count_time(self) -> None:
+        """Before the number of calls in flight changes."""
+        now = time.perf_counter()
+        if self._running:
+            self._seconds += (passed := now - self._counted_until)
+            self._call_seconds += passed * len(self._running)
+        self._counted_until = now
+
+    def _tell_time(self, caller: Caller, room: int) -> None:
+        start = caller.engine_at_start = caller.engine_at_start or (
+            self._seconds,
+            self._call_seconds,
+        )
+        seconds = self._seconds - start[0]
+        caller.engine = seconds, self._call_seconds - start[1], seconds * room
+
     def _add(self, batch: _Batch) -> None:
+        self._count_time()
+        self._tell_time(batch.caller, batch.terms.room)
         heapq.heappush(self._waiting, (batch.caller.turn, next(self._numbers), batch))
         if batch.caller.has_left:
             self._stop(batch, EOFError())
@@ -106,13 +154,14 @@ class Calls:
                 batch.all_started.set()
             elif len(self._running) < batch.terms.width:
                 number, call = batch.waiting.popleft()
-                task = self._loop.create_task(self._outcome(call, batch.terms.timeout))
+                task = self._loop.create_task(self._outcome(call, batch))
                 self._running[task] = batch
                 task.add_done_callback(functools.partial(self._finish, number))
             else:
                 break
 
     def _finish(self, number: int, task: asyncio.Task[object]) -> None:
+        self._count_time()
         batch = self._running.pop(task)
         if self.closed:
             return
@@ -127,6 +176,7 @@ class Calls:
             if isinstance(outcome, Fault) and (outcome.out_of_memory or not batch.terms.goes_on):
                 self._stop(batch, outcome._replace(row=number))
             elif not (batch.unfinished or batch.done.done()):
+                self._tell_time(batch.caller, batch.terms.room)
                 batch.done.set_result(batch.outcomes)
         self._fill()
 
@@ -140,9 +190,10 @@ class Calls:
                 if owner is batch:
                     task.cancel()
 
-    async def _outcome(self, call: Call, seconds: float | None) -> object:
+    async def _outcome(self, call: Call, batch: _Batch) -> object:
+        _caller.set(batch.caller)
         try:
-            result = await self._within(seconds, call.make)
+            result = await self._within(batch.terms.timeout, call.make)
         except Exception as error:
             return failures.fault(error, self._device)
         return call.keep(result)

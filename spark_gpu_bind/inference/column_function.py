@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import re
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.inference import vectors
 from spark_gpu_bind.inference.contracts import Scorer
+from spark_gpu_bind.inference.counters import Counters
 from spark_gpu_bind.inference.loop import Loop
 from spark_gpu_bind.inference.model import LocalRunner
 from spark_gpu_bind.inference.shared.client import shared_runner
@@ -28,13 +30,20 @@ from spark_gpu_bind.spark import pandas_bypass, result_stream
 
 # jvm/parts/common/Mark.java knows a scorer by this text, and writes the route that follows it.
 _MARK, _UNPLANNED, _ARROW, _MAPPED = "spark_gpu_bind_scorer:", "?", "A", "M"
+_NODE_LENGTH, _NAME_LENGTH = 36, 64  # the mark ends with these two
 _MOST_INLINE_BYTES = 512 << 10  # from 1 MiB, Spark would broadcast the whole pickle, mark and all
 _NATIVE = hasattr(F, "arrow_udf")  # from Spark 4.1
 _WITHOUT_RULES = (
     "Scorers are nondeterministic UDFs, which Spark may run again for a sort or a union"
 )
 _WITHOUT_MERGING = "Each task scores one partition, so a model runs dry at the end of each"
+_WITHOUT_COUNTING = "Scorers count nothing"
 log = logs.logger(__name__)
+
+
+def plain_name(text: str) -> str:
+    """Spark's SQL page would take other characters for HTML."""
+    return re.sub(r"[^A-Za-z0-9_./-]", "_", text)[-_NAME_LENGTH:]
 
 
 def column_function(
@@ -43,6 +52,7 @@ def column_function(
     identity: str,
     returns: DataType,
     title: str,
+    name: str,
     on_gpu: bool,
     mapped: bool,
     shared: bool = False,
@@ -51,7 +61,7 @@ def column_function(
     """One of Spark's own UDFs, for any number of columns. `mapped` asks for the mapped route.
 
     Calls with one `identity` on the same rows are one call. A task takes several partitions while
-    they have no more than `task_rows` together.
+    they have no more than `task_rows` together. The counts go by the `name`.
     """
     import pandas as pd
 
@@ -64,7 +74,8 @@ def column_function(
     mark += hashlib.sha256(identity.encode()).hexdigest()[:32]
     if task_rows and not (once and java_parts.load_rules(spark, Part.MERGING, _WITHOUT_MERGING)):
         task_rows = 0
-    mark += f"{task_rows:08x}"
+    java_parts.load_rules(spark, Part.COUNTING, _WITHOUT_COUNTING)
+    mark += f"{task_rows:08x}{'':{_NODE_LENGTH}}{plain_name(name):{_NAME_LENGTH}}"
     job = _Job(scorer, on_gpu, cluster.in_process, shared)
     sent: Any = _Marked(mark if once or mapped else _ARROW, job, None if cluster.connect else spark)
 
@@ -94,6 +105,7 @@ class _Job:
     may_lease: bool
     shared: bool
     route: str = _UNPLANNED
+    node: str = ""  # of the plan, if that takes the counts
 
     def __call__(self, inputs: Iterator[object]) -> Iterator[object]:
         if self.route == _UNPLANNED:
@@ -106,7 +118,8 @@ class _Job:
         rows = (list(each) if isinstance(each, tuple) else [each] for each in inputs)
         source = rows if _NATIVE else pandas_bypass.from_spark(inputs)
         start = shared_runner if self.shared else LocalRunner
-        loop = Loop(self.scorer, start(self.scorer, self.on_gpu, self.may_lease))
+        runner = start(self.scorer, self.on_gpu, self.may_lease)
+        loop = Loop(self.scorer, runner, Counters.of_this_task(self.node))
         for results in loop.score(lanes.with_rows(source) if mapped else source):
             yield results if _NATIVE else pandas_bypass.to_spark(results)
 
@@ -129,5 +142,6 @@ class _Marked:
 def _received(mark: str, pickled: "bytes | Broadcast[bytes]") -> _Job:
     job: _Job = pickle.loads(pickled if isinstance(pickled, bytes) else pickled.value)
     job.route = mark.removeprefix(_MARK)[0]
+    job.node = mark[-_NODE_LENGTH - _NAME_LENGTH : -_NAME_LENGTH].strip()
     result_stream.flush_each_batch()
     return job

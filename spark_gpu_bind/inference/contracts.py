@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.data.formats import NumpyFormat
+from spark_gpu_bind.inference.counters import EngineWork
 from spark_gpu_bind.inference.failures import BadRows, Fault, fault
 from spark_gpu_bind.inference.pace import Pace
 
@@ -55,7 +56,9 @@ class Runner(Protocol):
     width: int  # batches at once, known after `load`; with 1, the main thread itself runs them
     most_rows: int  # that are known to fit on the GPU
 
-    def load(self) -> None: ...
+    def load(self, count: Callable[[EngineWork], None]) -> None:
+        """A model with calls in flight has its work counted before each `run` returns."""
+
     def gather(self, pieces: list[Any]) -> object: ...
     def run(self, gathered: Any, started: Callable[[], None]) -> Answer | Fault:
         """With calls in flight, it tells when all of this batch's have `started`."""

@@ -16,6 +16,7 @@ from spark_gpu_bind.data.regroup import regroup_within
 from spark_gpu_bind.errors import DataError, GpuMemoryError
 from spark_gpu_bind.inference import failures
 from spark_gpu_bind.inference.contracts import Answer, Inputs, Piece, Runner, Scorer
+from spark_gpu_bind.inference.counters import LOADING, MODEL, PREPARING, Counters
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.feed import Feed
 from spark_gpu_bind.inference.results import among_nulls
@@ -41,8 +42,9 @@ class _OnThisThread(Executor):
 
 
 class Loop:
-    def __init__(self, scorer: Scorer, runner: Runner) -> None:
+    def __init__(self, scorer: Scorer, runner: Runner, counters: Counters) -> None:
         self._scorer, self._runner, self._policy = scorer, runner, scorer.bad_rows
+        self._counters = counters
         self._inputs: Inputs
         self._loading = True
         self._tally = failures.Tally(self._policy.max_share)
@@ -51,13 +53,14 @@ class Loop:
     def score(self, source: Iterator[list[pa.Array]]) -> Iterator[pa.Array]:
         """A result for each of the source's rows, in order, in batches of the scorer's own size."""
         with self._cleanup, contextlib.closing(self._runner):
-            feed = Feed(self._read(source), self._has_room)
+            feed = Feed(self._read(self._counters.read(source)), self._has_room)
             self._cleanup.callback(feed.close)
-            self._runner.load()
+            self._counters.timed(LOADING, self._runner.load)(self._counters.add_work)
             self._loading = False
             calls, window = self._threads(self._runner.width), Window(self._runner.width, _bytes)
+            answer = self._counters.timed(MODEL, self._answer, self._runner.width)
             for batch in feed:
-                window.add(calls, functools.partial(self._answer_when_ready, batch))
+                window.add(calls, functools.partial(self._answer_when_ready, answer, batch))
                 del batch
                 yield from self._columns(window.results())
             yield from self._columns(window.results(until_empty=True))
@@ -74,9 +77,10 @@ class Loop:
             self._inputs = self._scorer.inputs(first, self._runner.target)
             self._cleanup.callback(self._inputs.close)
             preparing = self._threads(self._inputs.width)
+            make_ready = self._counters.timed(PREPARING, self._make_ready, self._inputs.width)
             for table in regroup_within(itertools.chain([first], batches), *self._inputs.limits):
                 for part in _cut(table, self._runner.most_rows):
-                    yield preparing.submit(self._make_ready, part)
+                    yield preparing.submit(make_ready, part)
 
     def _has_room(self, waiting: Sequence[Future[_Batch]]) -> bool:
         if self._loading and self._inputs.may_run_ahead():
@@ -107,9 +111,9 @@ class Loop:
         return pieces
 
     def _answer_when_ready(
-        self, ready: Future[_Batch], started: Callable[[], None]
+        self, ask: Callable[..., Answer], ready: Future[_Batch], started: Callable[[], None]
     ) -> tuple[_Batch, Answer]:
-        answer = self._answer(batch := ready.result(), started)
+        answer = ask(batch := ready.result(), started)
         for row in () if self._policy.report else sorted(answer.errors):  # it does not fit the type
             error = DataError(answer.errors[row].removeprefix("DataError: "))
             raise failures.with_row(error, batch.table.slice(row))
@@ -166,10 +170,11 @@ class Loop:
         for column in itertools.starmap(self._column, scored):
             whole = pa.record_batch([column], [RESULT])
             for part in regroup_within([whole], len(column), _MOST_RESULT_BYTES):
-                yield from part[RESULT].chunks
+                yield from self._counters.sent(part[RESULT].chunks)
 
     def _column(self, batch: _Batch, answer: Answer) -> pa.Array:
         errors, rows = answer.errors, batch.table.num_rows
+        self._counters.add_batch(rows, len(errors))
         if not self._policy.report:
             return answer.results
         self._tally.add(batch.table, int(batch.good.sum()) + len(batch.errors), errors)

@@ -18,6 +18,7 @@ from spark_gpu_bind.inference import failures, pace
 from spark_gpu_bind.inference.arguments import Arguments, Packed, unpacked
 from spark_gpu_bind.inference.calls import Call, Caller, Calls, Terms
 from spark_gpu_bind.inference.contracts import Answer, Scorer
+from spark_gpu_bind.inference.counters import EngineWork
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.loaded import Loaded, leave
 from spark_gpu_bind.inference.parcels import Parcel
@@ -79,7 +80,8 @@ class Model(Loaded):
 
         units = [row for batch in batches for row in batch.each_row()] if each_row else batches
         goes_on = each_row and scorer.bad_rows.report
-        terms = Terms(scorer.pace.calls_at_once(self._value), scorer.pace.timeout, goes_on)
+        width = scorer.pace.calls_at_once(self._value)
+        terms = Terms(width, scorer.pace.timeout, goes_on, max(width, scorer.pace.engine_room))
         outcomes: list[Any] | Fault = self.calls.run(caller, list(map(call, units)), terms, started)
         if isinstance(outcomes, Fault):
             return outcomes if each_row else outcomes._replace(row=None)
@@ -110,8 +112,8 @@ class LocalRunner:
         self._scorer, self._done = scorer, contextlib.ExitStack()
         self.width, self._caller = 1, Caller()
 
-    def load(self) -> None:
-        self._model = model_of(self._scorer, self.device)
+    def load(self, count: Callable[[EngineWork], None]) -> None:
+        self._model, self._count = model_of(self._scorer, self.device), count
         self._model.users.add(self)
         self.most_rows, self.width = self._model.most_rows, self._model.width or 1
         self._done.callback(self._model.users.remove, self)
@@ -126,7 +128,9 @@ class LocalRunner:
     def run(self, gathered: list[Any], started: Callable[[], None]) -> Answer | Fault:
         self._model.most_rows, answers = self.most_rows, []
         if self._model.calls:
-            return self._model.answer_among(self._caller, self._scorer, gathered, started)
+            outcome = self._model.answer_among(self._caller, self._scorer, gathered, started)
+            self._count(self._caller.new_work())
+            return outcome
         while gathered:  # each goes as soon as it is scored
             if isinstance(outcome := self._model.answer(self._scorer, gathered.pop(0)), Fault):
                 return outcome

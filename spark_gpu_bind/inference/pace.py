@@ -13,11 +13,12 @@ _BATCHES_PAST_A_SLOW_ROW = 256
 
 @dataclass(frozen=True)
 class Pace:
-    """`predict_udf` describes the fields."""
+    """`predict_udf` describes the first three fields."""
 
     each_row: bool = False
     concurrency: int | None = None
     timeout: float | None = None
+    engine_room: int = 0  # the calls that the model could take, where that is known
 
     def calls_at_once(self, model: object) -> int:
         """0 for a model that the main thread calls itself."""

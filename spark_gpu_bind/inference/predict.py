@@ -16,7 +16,7 @@ from spark_gpu_bind.driver.jobs import active_session
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.inference.arguments import ColumnShapes
-from spark_gpu_bind.inference.column_function import column_function
+from spark_gpu_bind.inference.column_function import column_function, plain_name
 from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.loop import ERROR, RESULT
 from spark_gpu_bind.inference.merging import rows_for_a_task
@@ -48,6 +48,7 @@ def predict_udf(
     concurrency: int | None = None,
     timeout: float | None = None,
     merge_partitions: bool = True,
+    name: str | None = None,
 ) -> "PredictUdf":
     """Make a column function that scores rows on each task's own GPU.
 
@@ -83,6 +84,8 @@ def predict_udf(
         timeout: The seconds after which an async model's call is cancelled, and its row is bad.
         merge_partitions: Let a task score several small partitions, where the model would
             otherwise run dry at the end of each. False keeps Spark's partitions.
+        name: What Spark's SQL page, the metrics and `scoring_counts` call this scorer: up to 64
+            of A-Z, a-z, 0-9 and "_./-". By default, the name of `load`.
 
     Returns:
         The function. Call it on columns, or register it for SQL.
@@ -122,10 +125,15 @@ def predict_udf(
                 f"prepare_processes is {prepare_processes}. Give it only beside `prepare`, and at "
                 f"most {MOST_PREPARERS}."
             )
+    if name is None:
+        name = plain_name(str(getattr(load, "__name__", "")).strip("<>")) or "model"
+    elif not (isinstance(name, str) and name and name == plain_name(name)):
+        raise SettingError(f"name is {name!r:.80}; use 1 to 64 of A-Z, a-z, 0-9 and '_./-'.")
     return PredictUdf(
         Sealed(load), returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
         None if prepare is None else Sealed(prepare), prepare_processes,
         settings.flag("shared", shared), pace, settings.flag("merge_partitions", merge_partitions),
+        name,
     )  # fmt: skip
 
 
@@ -148,6 +156,7 @@ class PredictUdf:
     shared: bool = False
     pace: Pace = field(default_factory=Pace)
     merge_partitions: bool = True
+    name: str = "model"
 
     def __call__(self, *columns: str | Column) -> Column:
         """Score some columns.
@@ -247,8 +256,9 @@ class PredictUdf:
         task_gpus = Cluster(spark).task_gpus if self.on_gpu else 0
         task_rows = rows_for_a_task(model, task_gpus, self.shared) if self.merge_partitions else 0
         function = column_function(
-            spark, model, identity, returns, "predict", self.on_gpu, mapped, self.shared, task_rows
-        )
+            spark, model, identity, returns, "predict", self.name, self.on_gpu, mapped, self.shared,
+            task_rows,
+        )  # fmt: skip
         if titles is None and not hasattr(function, "evalType"):
             raise SettingError(
                 "Before Spark 4.1, SQL cannot get a vector. Return an array<double>."

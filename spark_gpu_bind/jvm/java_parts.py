@@ -29,11 +29,12 @@ class Part(enum.Enum):
     LANES = "Lanes"
     PACKING = "Packing"
     MERGING = "Merging"
+    COUNTING = "Counting"
     BLOCKS = "Blocks"
     FILES = "Files"
 
 
-_RULES = (Part.ONCE, Part.LANES, Part.PACKING, Part.MERGING)
+_RULES = (Part.ONCE, Part.LANES, Part.PACKING, Part.MERGING, Part.COUNTING)
 _lock = threading.RLock()
 _obstacles: weakref.WeakKeyDictionary[SparkSession, dict[Part, str]] = weakref.WeakKeyDictionary()
 _topics: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
@@ -48,6 +49,11 @@ def obstacle(spark: SparkSession, part: Part) -> str:
         if part not in (known := _obstacles.setdefault(spark, {})):
             known[part] = _try_to_load(spark, part)
         return known[part]
+
+
+def was_asked_for(spark: SparkSession) -> bool:
+    """Whether anything in the session has needed a part. Until then, none has been compiled."""
+    return spark in _obstacles or spark.conf.get(_SETTING, None) is not None
 
 
 def load_route(spark: SparkSession, part: Part) -> bool:

@@ -12,6 +12,7 @@ from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.errors import DataError, ScoringError, SettingError
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.inference.arguments import Arguments
+from spark_gpu_bind.inference.calls import count_tokens
 from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.llm import sampling
 from spark_gpu_bind.llm.engines import EngineChoice
@@ -59,6 +60,7 @@ def start(choice: EngineChoice, device: Device) -> Iterator[Callable[..., object
         tokens = encoder.tokens(prompt, question.framing)
         possible = asked.for_prompt(tokens, engine.context)
         text, count, reason = await engine.generate(tokens, possible, form.schema if form else None)
+        count_tokens(len(tokens), count)
         if reason != "stop" and not (reason == "length" and question.keep_cut_off):
             remedy = (
                 "Raise `max_tokens`"

@@ -10,6 +10,7 @@ from pyspark.sql.types import DataType, StructType
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.errors import SettingError
+from spark_gpu_bind.inference.column_function import plain_name
 from spark_gpu_bind.inference.predict import PredictUdf, predict_udf
 from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.llm import sampling
@@ -46,6 +47,7 @@ def llm_udf(
     timeout: float | None = None,
     max_error_share: float | None = None,
     merge_partitions: bool = True,
+    name: str | None = None,
     **engine_options: object,
 ) -> PredictUdf:
     """Make a column function that answers each row's prompt with a language model.
@@ -79,6 +81,7 @@ def llm_udf(
         timeout: The seconds after which a row in flight is cancelled, and is bad.
         max_error_share: As for `predict_udf`.
         merge_partitions: As for `predict_udf`.
+        name: As for `predict_udf`. By default, the last part of `model`.
         engine_options: For vLLM's `AsyncEngineArgs`, or for Transformers' `from_pretrained`.
 
     Returns:
@@ -114,7 +117,9 @@ def llm_udf(
         functools.partial(start, choice), returns, device=device, shared=True, each_row=True,
         concurrency=choice.concurrency if concurrency is None else concurrency, timeout=timeout,
         max_error_share=max_error_share, merge_partitions=merge_partitions,
+        name=plain_name(os.path.basename(choice.model)) or "model" if name is None else name,
     )  # fmt: skip
+    plain = replace(plain, pace=replace(plain.pace, engine_room=choice.concurrency))
     return _LlmUdf(**vars(plain), choice=choice, question=question, choices=tuple(choices or ()))
 
 

@@ -66,6 +66,7 @@ def test_the_dictionary_keeps_its_form():
         "problems": [],
         "unknowns": [],
         "advice": [],
+        "scorers": [],
     }
 
 

@@ -12,6 +12,7 @@ import spark_gpu_bind as sgb
 from spark_gpu_bind.devices.gpu import Gpu, Inventory
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.executor import timeline
+from spark_gpu_bind.executor.counts import Figures
 from spark_gpu_bind.executor.folder import ExecutorFolder
 from spark_gpu_bind.executor.pool.registry import Family, Pool, State, WorkerEntry
 from spark_gpu_bind.executor.sampling import metrics, usage
@@ -137,7 +138,11 @@ def written(folder):
     stages = [StageUsage(stage, "GPU-a", 1.5, 0.5, 80 << 30) for stage in range(99)]
     file = metrics.MetricsFile(folder, '../an "app"\n', "0")
     counts = {"worker_starts": 3, "refusals": 0, "evictions": 1}
-    file.write([metrics.GpuFigures(gpu, False, 1, 2.5, Sample(0, 0.5, 9), stages)], counts)
+    file.write(
+        [metrics.GpuFigures(gpu, False, 1, 2.5, Sample(0, 0.5, 9), stages)],
+        counts,
+        {"a/b": Figures(*range(13))},
+    )
     return file
 
 

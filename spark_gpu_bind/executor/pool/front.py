@@ -64,7 +64,7 @@ class Front:
         """Returns the exit code that Spark's own worker would."""
         header = read_header(self._receive, self._version)
         self._broadcasts.apply(header)
-        if header.resources or self._settings.lease:
+        if header.resources or self._settings.lease or self._settings.metrics_dir:
             self._keep_sampler_running()
         try:
             return self._run_in_worker(header)

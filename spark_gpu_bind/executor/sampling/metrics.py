@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.errors import SettingError
+from spark_gpu_bind.executor.counts import Figures
 from spark_gpu_bind.executor.folder import Event
 from spark_gpu_bind.executor.sampling.records import Sample, StageUsage
 
@@ -32,6 +33,19 @@ _HELP = {
     "worker_starts_total": "Python workers that the hook has started.",
     "refusals_total": "Tasks that the hook refused before their code ran.",
     "evictions_total": "Idle workers and shared models that were ended for their memory.",
+    "scorer_rows_total": "Rows that the scorer gave a result, a null or an error.",
+    "scorer_errors_total": "Rows that the scorer gave an error.",
+    "scorer_batches_total": "Batches that the scorer's rows were cut into.",
+    "scorer_prompt_tokens_total": "Tokens of the prompts that a language model answered.",
+    "scorer_answer_tokens_total": "Tokens that a language model wrote.",
+    "scorer_loading_seconds_total": "Time that tasks waited for the model to load.",
+    "scorer_reading_seconds_total": "Time that tasks waited for Spark's rows.",
+    "scorer_preparing_seconds_total": "Time that tasks spent making the model's input.",
+    "scorer_model_seconds_total": "Time in which the model had rows of a task's, over all tasks.",
+    "scorer_writing_seconds_total": "Time that tasks took to give Spark their results.",
+    "scorer_engine_seconds_total": "Time in which a task's model had calls in flight.",
+    "scorer_call_seconds_total": "That time, multiplied by the calls in flight.",
+    "scorer_room_seconds_total": "That time, multiplied by the calls that would fill the model.",
 }
 
 
@@ -60,9 +74,15 @@ class MetricsFile:
         name = re.sub(r"[^A-Za-z0-9_-]", "_", f"{application[-150:]}-{executor[-50:]}")
         self._path = Path(folder, f"{_PREFIX}{name}.prom")
 
-    def write(self, gpus: Sequence[GpuFigures], counts: Mapping[Event, int]) -> None:
+    def write(
+        self,
+        gpus: Sequence[GpuFigures],
+        counts: Mapping[Event, int],
+        scorers: Mapping[str, Figures],
+    ) -> None:
+        text = render(self._labels, gpus, counts, scorers)
         draft = self._path.with_suffix(".draft")  # the collector reads only *.prom
-        draft.write_text(render(self._labels, gpus, counts), encoding="utf-8", errors="replace")
+        draft.write_text(text, encoding="utf-8", errors="replace")
         draft.chmod(0o644)  # node_exporter is another user
         draft.rename(self._path)
 
@@ -78,7 +98,10 @@ class MetricsFile:
 
 
 def render(
-    owner: Mapping[str, str], gpus: Sequence[GpuFigures], counts: Mapping[Event, int]
+    owner: Mapping[str, str],
+    gpus: Sequence[GpuFigures],
+    counts: Mapping[Event, int],
+    scorers: Mapping[str, Figures],
 ) -> str:
     series: dict[str, list[str]] = {name: [] for name in _HELP}
 
@@ -89,6 +112,9 @@ def render(
                 series[name].append(f"{_PREFIX}{name}{{{text}}} {round(value, 4)}\n")
 
     add(owner, **{f"{event}_total": count for event, count in counts.items()})
+    for scorer, sums in scorers.items():
+        totals = {f"scorer_{name}_total": value for name, value in sums._asdict().items()}
+        add({**owner, "scorer": scorer}, **totals)
     for each in gpus:
         where = {**owner, "gpu": each.gpu.index, "uuid": each.gpu.uuid}
         add({**where, "model": each.gpu.name}, gpu_info=1)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from spark_gpu_bind import links, logs, processes, settings
 from spark_gpu_bind.devices.gpu import Gpu
-from spark_gpu_bind.executor import failed_gpus, identity
+from spark_gpu_bind.executor import counts, failed_gpus, identity
 from spark_gpu_bind.executor.folder import executor_folder
 from spark_gpu_bind.executor.loading import is_loading
 from spark_gpu_bind.executor.sampling.cards import Cards
@@ -48,6 +48,7 @@ class _Sampler:
         self._cards, self._totals = Cards(), UsageTotals(since=time.time())
         self._watched: set[str] = set()
         self._checked = 0.0
+        self._scorers: dict[str, counts.Figures] = {}
         self._metrics = None
         if self._settings.metrics_dir:
             owner = identity.application_id(jvm), identity.executor_id(jvm)
@@ -111,7 +112,8 @@ class _Sampler:
             )
             for gpu in self._gpus(samples)
         ]
+        counts.add_finished(self.folder, self._scorers)
         try:
-            file.write(figures, self.folder.counts())
+            file.write(figures, self.folder.counts(), self._scorers)
         except OSError as error:
             log.warning("Process %d cannot write its metrics: %s", os.getpid(), error)

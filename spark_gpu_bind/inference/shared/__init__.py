@@ -11,6 +11,7 @@ client (a task's worker)                     server (executor/resident.py starts
 import sys
 from typing import NamedTuple
 
+from spark_gpu_bind.inference.counters import EngineWork
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.links import Link
@@ -37,6 +38,7 @@ class Reply(NamedTuple):
     width: int = 1  # the requests that may be open at once
     only_started: bool = False
     problem: Fault | Exception | None = None  # an exception ends the task
+    work: EngineWork | None = None  # since the last reply that had some
 
 
 ToServer = Link[Request, Reply]

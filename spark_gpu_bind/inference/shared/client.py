@@ -19,6 +19,7 @@ from spark_gpu_bind.executor.task_gpus import TaskGpus
 from spark_gpu_bind.helpers import HelperError
 from spark_gpu_bind.inference.arguments import Arguments, Packed
 from spark_gpu_bind.inference.contracts import Answer, Runner, Scorer
+from spark_gpu_bind.inference.counters import EngineWork
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.model import LocalRunner
 from spark_gpu_bind.inference.parcels import Parcel
@@ -53,7 +54,8 @@ class _SharedRunner:
         self._connection: _Connection | None = None
         self._connecting, self._closed, self.width = threading.Lock(), False, 1
 
-    def load(self) -> None:
+    def load(self, count: Callable[[EngineWork], None]) -> None:
+        self._count = count
         reply, _ = self._ask([], lambda: None)
         self.most_rows, self.width = reply.most_rows, reply.width
 
@@ -69,6 +71,8 @@ class _SharedRunner:
 
     def run(self, gathered: list[Packed], started: Callable[[], None]) -> Answer | Fault:
         reply, answers = self._ask(gathered, started)
+        if reply.work:
+            self._count(reply.work)
         return reply.problem if isinstance(reply.problem, Fault) else answers[0].open()
 
     def _ask(self, parcels: list[Packed], started: Callable[[], None]) -> _Replied:

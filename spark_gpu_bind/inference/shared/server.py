@@ -141,6 +141,8 @@ class _Server:
                 model.most_rows = min(model.most_rows, request.most_rows)
                 outcome = self._score(visit, model, parcels, reply) if parcels else None
                 reply = Reply(request.number, model.most_rows, model.width or _PLAIN_WIDTH)
+                if model.calls:
+                    reply = reply._replace(work=visit.caller.new_work())
                 if isinstance(outcome, Fault):
                     visit.send(reply._replace(problem=outcome))
                 else:

@@ -80,8 +80,8 @@ def transform(
     )
     returns = wanted if len(wanted) > 1 else wanted[0].dataType
     scratch, title = f"xgboost_{uuid.uuid4().hex}", "xgboost_predict"
-    identity = repr(replace(prediction, booster=b""))
-    predict = column_function(spark, prediction, identity, returns, title, on_gpu, mapped)
+    identity, name = repr(replace(prediction, booster=b"")), f"xgboost-{booster.key[:8]}"
+    predict = column_function(spark, prediction, identity, returns, title, name, on_gpu, mapped)
     scores = {n: column(scratch)[n] if len(wanted) > 1 else column(scratch) for n in added.wanted}
     columns = [
         _built(kind, scores, model.outputs, added.classes, label).alias(name)

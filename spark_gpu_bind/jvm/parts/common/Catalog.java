@@ -5,6 +5,7 @@ import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.connector.catalog.FunctionCatalog;
 import org.apache.spark.sql.connector.catalog.Identifier;
 import org.apache.spark.sql.connector.catalog.functions.*;
+import org.apache.spark.sql.execution.SparkPlan;
 import org.apache.spark.sql.types.*;
 import org.apache.spark.sql.util.CaseInsensitiveStringMap;
 
@@ -64,6 +65,11 @@ public final class Catalog implements FunctionCatalog {
   /** A strategy that also changes each optimized plan that has a scorer. */
   public interface LastRule {
     LogicalPlan finished(LogicalPlan plan);
+  }
+
+  /** A strategy that also changes each scorer's operator that another strategy has planned. */
+  public interface ScorerRule {
+    SparkPlan around(SparkPlan scorer);
   }
 
   /** A call that takes rows to Python, and so is worth packing for. */

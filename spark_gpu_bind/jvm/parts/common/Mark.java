@@ -13,13 +13,14 @@ import scala.reflect.ClassTag$;
 final class Mark {
   static final int UNPLANNED = '?', ARROW = 'A', MAPPED = 'M';
   private static final String OPENING = "spark_gpu_bind_scorer:";
-  private static final int WITHIN = 4096, KEY_LENGTH = 32;
+  private static final int WITHIN = 4096, KEY_LENGTH = 32, NODE_AT = 11 + KEY_LENGTH, NAME_AT = NODE_AT + 36, NAME_LENGTH = 64;
 
   final PythonUDF call;
   final int route;
   final boolean wantsLane, isGuest;
   final String key; // equal for calls that give the same results
   final int taskRows; // up to which a task takes several partitions; 0 keeps them apart
+  final String name; // of letters, digits and _./- alone
   private final int at;
 
   private Mark(PythonUDF call, String start, int at) {
@@ -29,7 +30,8 @@ final class Mark {
     wantsLane = start.charAt(at + 1) == '1';
     isGuest = start.charAt(at + 2) == '1';
     key = start.substring(at + 3, at + 3 + KEY_LENGTH);
-    taskRows = Integer.parseInt(start.substring(at + 3 + KEY_LENGTH, at + 11 + KEY_LENGTH), 16);
+    taskRows = Integer.parseInt(start.substring(at + 3 + KEY_LENGTH, at + NODE_AT), 16);
+    name = start.substring(at + NAME_AT, at + NAME_AT + NAME_LENGTH).trim();
   }
 
   /** Of a scorer's call, or of the node that runs one. Null for anything else. */
@@ -48,16 +50,31 @@ final class Mark {
 
   /** The call's function, told how its rows arrive. A guest's environment gives it a daemon of its own. */
   PythonFunction taking(int route) {
-    PythonFunction old = call.func();
-    byte[] command = (byte[]) ((scala.collection.Iterable) (Object) old.command()).toArray(ClassTag$.MODULE$.Byte());
-    command = java.util.Arrays.copyOf(command, command.length); // Scala 2.12 gives its own array
+    byte[] command = command();
     command[at] = (byte) route;
     if (this.route == UNPLANNED && !call.udfDeterministic()) { // a sample of its own, which its copies share
       byte[] own = (call.resultId().id() + "-").getBytes();
       System.arraycopy(own, 0, command, at + 3, own.length);
     }
-    Map variables = new HashMap(old.envVars());
+    Map variables = new HashMap(call.func().envVars());
     if (isGuest) variables.put("_SPARK_GPU_BIND_GUEST", "1");
+    return function(command, variables);
+  }
+
+  /** The call's function, told the UUID of the node whose files it counts in. */
+  PythonFunction countingFor(String node) {
+    byte[] command = command();
+    System.arraycopy(node.getBytes(), 0, command, at + NODE_AT, NAME_AT - NODE_AT);
+    return function(command, new HashMap(call.func().envVars()));
+  }
+
+  private byte[] command() {
+    byte[] command = (byte[]) ((scala.collection.Iterable) (Object) call.func().command()).toArray(ClassTag$.MODULE$.Byte());
+    return java.util.Arrays.copyOf(command, command.length); // Scala 2.12 gives its own array
+  }
+
+  private PythonFunction function(byte[] command, Map variables) {
+    PythonFunction old = call.func();
     return new SimplePythonFunction(
         command, variables, old.pythonIncludes(), old.pythonExec(), old.pythonVer(), old.broadcastVars(), old.accumulator());
   }

@@ -17,11 +17,16 @@ public abstract class Strategy extends SparkStrategy implements Catalog.Rules {
   /** Null leaves the node to Spark. */
   abstract SparkPlan planned(LogicalPlan plan);
 
+  /** Spark asks them in their order. */
+  int positionAmong(List strategies) {
+    return 0;
+  }
+
   public void install(SparkSession session) {
     synchronized (session.experimental()) {
       List strategies = Plans.list(session.experimental().extraStrategies());
       for (Object each : strategies) if (each.getClass() == getClass()) return;
-      strategies.add(0, this);
+      strategies.add(positionAmong(strategies), this);
       session.experimental().extraStrategies_$eq(Plans.seq(strategies));
     }
   }

@@ -62,7 +62,11 @@ public final class Lanes extends Strategy {
     Object calls = Plans.one(call.withNewChildrenInternal(Plans.seq(left).toIndexedSeq()));
     SparkPlan sender = new ProjectExec(Plans.seq(columns), new PlanLater(scorer.child()));
     try {
-      return (SparkPlan) runner.newInstance(new Object[] {calls, scorer.resultAttrs(), sender, scorer.evalType()});
+      SparkPlan planned = (SparkPlan) runner.newInstance(new Object[] {calls, scorer.resultAttrs(), sender, scorer.evalType()});
+      for (Object each : Plans.list(planned.session().experimental().extraStrategies())) {
+        if (each instanceof Catalog.ScorerRule) planned = ((Catalog.ScorerRule) each).around(planned);
+      }
+      return planned;
     } catch (ReflectiveOperationException error) {
       throw new LinkageError(error.toString(), error);
     }

@@ -25,7 +25,7 @@ final class RowCount {
   private static final int ROW_BYTES = 100, LIST_PARTITIONS = 64;
   private static final Pattern ADDS_NO_ROWS = Pattern.compile(
       "(WholeStageCodegen|ColumnarToRow|Project|Filter|Sample|Sort|Window|LocalLimit|GlobalLimit|Coalesce|Merged|Stored"
-          + "|Scorer|PackColumns|ArrowEvalPython|BatchEvalPython|.*Aggregate|.*Exchange|AQEShuffleRead"
+          + "|Scorer|Counted|PackColumns|ArrowEvalPython|BatchEvalPython|.*Aggregate|.*Exchange|AQEShuffleRead"
           + "|.*HashJoin|SortMergeJoin)Exec|InputAdapter");
   private final int taskRows;
 
