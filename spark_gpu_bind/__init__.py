@@ -6,8 +6,8 @@
 On the driver, `configure` turns on the executor hook and `guard_driver`, and `audit` checks the
 result. In a task, `assignment` tells the GPU and `cached` keeps a model on it; `on_gpu` binds a
 task where the hook cannot be set. `predict_udf` scores a column, `llm_udf` does so with a language
-model, and `scoring_counts` tells what they did. `run` trains on several GPUs. Outside Spark,
-`bind_process` binds a program.
+model, and `scoring_counts` tells what they did. `write_resumable` lets such a job be killed and go
+on. `run` trains on several GPUs. Outside Spark, `bind_process` binds a program.
 
 `spark_gpu_bind.xgboost` has estimators, `spark_gpu_bind.testing` simulates GPUs, and
 `spark_gpu_bind.errors` has the errors, which all derive from `GpuBindError`.
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from spark_gpu_bind.gang.rank.context import RankContext
     from spark_gpu_bind.inference.predict import PredictUdf, predict_udf
     from spark_gpu_bind.llm.udf import llm_udf
+    from spark_gpu_bind.writing.resumable import WriteSummary, write_resumable
 
 __version__ = "0.2.0"
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "PredictUdf",
     "RankContext",
     "ScoringCounts",
+    "WriteSummary",
     "assignment",
     "audit",
     "bind_process",
@@ -59,6 +61,7 @@ __all__ = [
     "run",
     "run_script",
     "scoring_counts",
+    "write_resumable",
 ]
 
 __getattr__, __dir__ = lazy_attributes(
@@ -74,6 +77,7 @@ __getattr__, __dir__ = lazy_attributes(
         "gang.network": ("Network",),
         "inference.predict": ("PredictUdf", "predict_udf"),
         "llm.udf": ("llm_udf",),
+        "writing.resumable": ("WriteSummary", "write_resumable"),
         "auditing.counts": ("ScoringCounts", "scoring_counts"),
         "auditing.job": ("audit",),
         "auditing.report": ("AuditReport",),

@@ -77,7 +77,7 @@ class DataError(GpuBindError, ValueError):
 
 
 class ScoringError(GpuBindError):
-    """`prepare` or a shared model raised, or its process died. The message holds the traceback."""
+    """`prepare`, a shared model or a resumable job failed. The message holds the traceback."""
 
 
 class EngineError(GpuBindError):
@@ -86,6 +86,10 @@ class EngineError(GpuBindError):
 
 class ModelFileError(GpuBindError):
     """A model or a checkpoint cannot be written or read."""
+
+
+class OutputError(GpuBindError):
+    """`write_resumable` finds something else in its output, or another writer, or cannot write."""
 
 
 class AuditError(GpuBindError):

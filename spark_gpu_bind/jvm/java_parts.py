@@ -32,6 +32,7 @@ class Part(enum.Enum):
     COUNTING = "Counting"
     BLOCKS = "Blocks"
     FILES = "Files"
+    WRITING = "Writing"
 
 
 _RULES = (Part.ONCE, Part.LANES, Part.PACKING, Part.MERGING, Part.COUNTING)

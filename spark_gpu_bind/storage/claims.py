@@ -19,10 +19,11 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from spark_gpu_bind import logs, processes
 from spark_gpu_bind.errors import ModelFileError
-from spark_gpu_bind.storage.systems import FileSystem
+from spark_gpu_bind.storage.systems import SmallFiles
 
 log = logs.logger(__name__)
 RENEWAL_SECONDS, LAPSE_SECONDS = 3.0, 30.0
@@ -32,14 +33,30 @@ CLAIM = re.compile(re.escape(_PREFIX) + r"-(?P<host>\w+)-(?P<pid>\d+)-(?P<start>
 _held: set[str] = set()  # this process's claims that are in use
 
 
+@dataclass(frozen=True)
+class Claim:
+    """Call it before each change. It raises ModelFileError if the claim is lost."""
+
+    system: SmallFiles
+    path: str
+
+    def __call__(self) -> None:
+        folder, _, name = self.path.rpartition("/")
+        if name not in self.system.names(folder):
+            raise ModelFileError(
+                f"Another writer took over {folder} while this one was not responding, so this "
+                "one has stopped. Check what the folder holds, and save again."
+            )
+
+
 @contextlib.contextmanager
 def claimed(
-    system: FileSystem,
+    system: SmallFiles,
     path: str,
     if_in_use: Callable[[], None] = lambda: None,
     job: str = "",
     lapse: float = LAPSE_SECONDS,
-) -> Iterator[Callable[[], None]]:
+) -> Iterator[Claim]:
     """Wait until no other thread, process or host is writing in the folder, and keep them out.
 
     Args:
@@ -48,18 +65,7 @@ def claimed(
         if_in_use: Called on seeing that the holder is alive. It may raise, to end the wait.
         job: Letters and digits. An earlier claim of the same job is taken over at once.
         lapse: For how many seconds another host's claim must stay the same to be deleted.
-
-    Yields:
-        A check to call before each change. It raises ModelFileError if the claim is lost.
     """
-
-    def require_held() -> None:
-        if own not in system.names(path):
-            raise ModelFileError(
-                f"Another writer took over {path} while this one was not responding, so this "
-                "one has stopped. Check what the folder holds, and save again."
-            )
-
     pid, pause, rivals = os.getpid(), 0.01, _Rivals(system, path, if_in_use, job, lapse)
     warn_at = time.monotonic() + _WARN_AFTER_SECONDS
     while True:
@@ -68,8 +74,8 @@ def claimed(
         try:
             system.write(f"{path}/{own}", b"")  # which even a full disk has room for
             if not (holders := rivals.standing(own)):
-                with _renewing(system, f"{path}/{own}", require_held):
-                    yield require_held
+                with _renewing(claim := Claim(system, f"{path}/{own}")):
+                    yield claim
                 return
         finally:
             _held.discard(own)
@@ -91,7 +97,7 @@ class _Rivals:
     """What one waiting writer has seen of the others' claims."""
 
     def __init__(
-        self, system: FileSystem, path: str, if_in_use: Callable[[], None], job: str, lapse: float
+        self, system: SmallFiles, path: str, if_in_use: Callable[[], None], job: str, lapse: float
     ) -> None:
         self._system, self._path, self._if_in_use, self._job = system, path, if_in_use, job
         self._lapse = lapse
@@ -140,12 +146,12 @@ class _Rivals:
 
 
 @contextlib.contextmanager
-def _renewing(system: FileSystem, claim: str, require_held: Callable[[], None]) -> Iterator[None]:
+def _renewing(claim: Claim) -> Iterator[None]:
     def renew() -> None:
         while not ended.wait(RENEWAL_SECONDS):
             with contextlib.suppress(Exception):  # the store may be back for the next
-                require_held()  # or else writing would bring a lost claim back
-                system.write(claim, b"%.3f" % time.time())
+                claim()  # or else writing would bring a lost claim back
+                claim.system.write(claim.path, b"%.3f" % time.time())
 
     ended, renewer = threading.Event(), threading.Thread(target=renew, daemon=True)
     renewer.start()

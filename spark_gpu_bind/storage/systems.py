@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pyarrow import fs
 
 
-class FileSystem(Protocol):
+class SmallFiles(Protocol):
     """Paths are literal text. Another process may delete any file at any moment."""
 
     def names(self, folder: str) -> list[str]:
@@ -28,14 +28,16 @@ class FileSystem(Protocol):
     def write(self, path: str, data: bytes) -> None:
         """Create a file and the folders above it. Readers may see it half written."""
 
+    def delete(self, path: str, folder: bool = False) -> None:
+        """Delete a file, or a folder and all in it, if it exists."""
+
+
+class FileSystem(SmallFiles, Protocol):
     def copy_to(self, path: str, file: IO[bytes]) -> None:
         """Copy a file of any size to an empty local one, which has a name."""
 
     def writing(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         """As `write`, for a stream."""
-
-    def delete(self, path: str, folder: bool = False) -> None:
-        """Delete a file, or a folder and all in it, if it exists."""
 
 
 class Hadoop:
