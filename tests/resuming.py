@@ -8,12 +8,15 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from harness import eventually
 from pyspark import cloudpickle
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import OutputError, ScoringError
+from spark_gpu_bind.writing.record import Record
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # executors cannot import the tests
 
@@ -30,6 +33,9 @@ class Model:
             for n in ids:
                 if (folder / f"refuse {n}").exists():
                     raise ValueError(f"cannot read {n}")
+                if (once := folder / f"stall {n}").exists():
+                    once.unlink()
+                    time.sleep(3600)
                 if (gate := folder / f"wait {n}").exists():
                     (folder / f"waiting {n}").touch()
                     while gate.exists() and not (folder / f"die {n}").exists():
@@ -62,7 +68,10 @@ class Model:
 
     def will_not(self, what, *ids):
         for n in ids:
-            (self.folder / f"{what} {n}").unlink()
+            (self.folder / f"{what} {n}").unlink(missing_ok=True)
+
+    def is_waiting(self, n):
+        return (self.folder / f"waiting {n}").exists()
 
     def answers(self):
         """Since the last call: each row's answers, in order."""
@@ -110,6 +119,25 @@ def check_a_grown_input(target, model):
     assert (model.answers(), len(target.stored())) == ({}, 130)
 
 
+def check_a_reader_meanwhile(target, model, function=None):
+    """It gets whole rows, each once, and no row that it has seen ever changes or goes."""
+    model.will("wait", *(gates := range(100, 500, 100)))
+    seen = {}
+    with ThreadPoolExecutor(1) as threads:
+        rows = target.spark.range(0, 500, 1, 1)
+        call = threads.submit(target.write, rows, function or model, commit_seconds=0.1)
+        try:
+            for gate in gates:
+                assert eventually(lambda: call.done() or model.is_waiting(gate))  # noqa: B023
+                assert eventually(lambda: call.done() or len(target.stored()) > gate - 100)  # noqa: B023
+                assert seen.items() < (seen := target.stored()).items()
+                model.will_not("wait", gate)
+        finally:
+            model.will_not("wait", *gates)
+        assert call.result().written == 500
+    assert {n: [y] for n, y in target.stored().items()} == model.answers()
+
+
 def check_retried_errors(target, model):
     model.will("refuse", 3, 41, 77)
     assert target.write(80, model) == sgb.WriteSummary(80, 0, 3, 0)
@@ -133,7 +161,7 @@ def check_commits_within_a_partition(target, model):
     with ThreadPoolExecutor(1) as threads:
         call = threads.submit(target.write, rows, model.strict, commit_seconds=0.2)
         try:
-            assert eventually(lambda: call.done() or (model.folder / "waiting 700").exists())
+            assert eventually(lambda: call.done() or model.is_waiting(700))
             assert eventually(lambda: call.done() or len(target.stored()) >= 500)
             early = target.stored()
             with pytest.raises(OutputError, match="Another call is writing"):
@@ -150,6 +178,30 @@ def check_commits_within_a_partition(target, model):
     assert target.write(rows, model.strict) == sgb.WriteSummary(800 - len(kept), len(kept), 0, 0)
     assert (rest := last_answers(model.answers())).keys().isdisjoint(kept)
     assert target.stored() == kept | rest
+
+
+def check_large_pieces(target, _):
+    """They are moved into place as they are."""
+    noise = "array_join(transform(sequence(1, 200), n -> sha2(string(id * 1000 + n), 512)), '')"
+    summary = target.write(1000, lambda todo: todo.selectExpr("id", "-id y", f"{noise} noise"))
+    assert (summary.written, target.stored()) == (1000, {n: -n for n in range(1000)})
+
+
+def check_pieces_that_a_killed_driver_left(target, model, work_dir):
+    """A table takes them without scoring again, whether or not their commit had ended."""
+    target.write(0, model)
+    record = Record.parse((work_dir / "record.json").read_bytes(), "")
+    target.write(4, model)
+    before = target.stored()
+    model.answers()
+    for attempt, ids in enumerate([[2, 3, 4], [4, 5]]):
+        (folder := work_dir / f"table-{record.digest}-{attempt}").mkdir()
+        rows = {"id": ids, "y": [-n for n in ids], "error": pa.nulls(len(ids), pa.string())}
+        pq.write_table(pa.table(rows), folder / f"{attempt}-0-{len(ids)}-0.piece")
+        (folder / f"{attempt}-1.draft").write_text("half a file")
+    assert target.write(7, model) == sgb.WriteSummary(1, 6, 0, 0)
+    assert target.stored() == before | {4: -4, 5: -5, 6: model.answers()[6][0]}
+    assert [path.name for path in work_dir.iterdir()] == ["record.json"]
 
 
 CHECKS = [check_a_grown_input, check_retried_errors, check_commits_within_a_partition]

@@ -58,7 +58,7 @@ class Table(Output):
                 f"{name} is not a table of {format or 'Delta or Iceberg'}, but of {self._format}. "
                 "Name a new table, or give a path for Parquet."
             )
-        self._full_name = str(facts["Name"])
+        self._catalog = facts.get("Catalog") or facts["Name"].split(".")[0].strip("`")
         self._require_columns()
         self.work_dir = self._chosen(work_dir) or f"{facts['Location'].rstrip('/')}/{HIDDEN}"
 
@@ -99,7 +99,7 @@ class Table(Output):
         return known or folder
 
     def rows(self) -> DataFrame:
-        self.driver.spark.catalog.refreshTable(self.name)
+        self.driver.spark.sql(f"REFRESH TABLE {self.name}")  # another driver may have written
         return self.driver.spark.table(self.name)
 
     def begin(self, workspace: Workspace) -> None:
@@ -133,8 +133,7 @@ class Table(Output):
     def _compact(self, workspace: Workspace) -> None:
         self._small_files, text = 0, f"OPTIMIZE {self.name}"
         if self._format == "iceberg":
-            catalog = re.findall(_PART, self._full_name)[0].strip("`")
-            text = f"CALL {quoted(catalog)}.system.rewrite_data_files({_text(self.name)})"
+            text = f"CALL {quoted(self._catalog)}.system.rewrite_data_files({_text(self.name)})"
         try:
             workspace.change("sql", workspace.folder, text=text)
         except OutputError as error:

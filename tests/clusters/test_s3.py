@@ -1,4 +1,4 @@
-"""Models and checkpoints through s3a: on a real S3 server, where a rename is a series of copies."""
+"""Models, checkpoints and scores on a real S3 server, where a rename is a series of copies."""
 
 import pytest
 from clusters import s3, tour
@@ -8,13 +8,18 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
+def host(tmp_path_factory):
     with Host(tmp_path_factory.mktemp("s3"), "node", gpus=1) as host:
         tour.site_folder(host, s3.start_s3(host))
-        uri = f"s3a://{s3.KEY}:{s3.SECRET}@{s3.BUCKET}/model?{s3.ARROW_OPTIONS}"
-        job = [tour.JOB.with_name("object_store.py"), s3.PORT, uri]
-        settings = flags({"spark.master": "local[2]"})
-        return tour.seen_in(host.run(SPARK / "bin/spark-submit", *settings, *job))
+        yield host
+
+
+@pytest.fixture(scope="module")
+def seen(host):
+    uri = f"s3a://{s3.KEY}:{s3.SECRET}@{s3.BUCKET}/model?{s3.ARROW_OPTIONS}"
+    job = [tour.JOB.with_name("object_store.py"), s3.PORT, uri]
+    settings = flags({"spark.master": "local[2]"})
+    return tour.seen_in(host.run(SPARK / "bin/spark-submit", *settings, *job))
 
 
 def test_a_fit_resumes_from_its_checkpoint_and_equals_the_saved_straight_fit(seen):
@@ -38,3 +43,7 @@ def test_each_run_resumes_from_the_last(seen):
 
 def test_pyarrow_loads_what_hadoop_saved(seen):
     assert seen["without Spark"] == "old"
+
+
+def test_a_resumable_write(host):
+    tour.check_resuming(host, f"s3a://{s3.BUCKET}/scores")

@@ -102,3 +102,19 @@ def test_fsdp_resumes_from_its_shards_after_a_kill(site, trained):
     assert (site.alpha.shared / "killed").exists()
     assert trained["restarted"] == trained["weights"]["fsdp"]
     assert trained["shards"] == [[4, 2]] * 3  # as the driver reads them, with no process group
+
+
+@pytest.fixture(scope="module")
+def speculated(site):
+    job = [tour.JOB.with_name("speculated.py"), site.alpha.shared]
+    command = [SPARK / "bin/spark-submit", "--master", MASTER, *job]
+    return tour.seen_in(site.alpha.run(*command, PYTHONPATH=ROOT / "tests"))
+
+
+def test_a_resumable_write_with_speculation_keeps_each_key_once(speculated):
+    assert speculated["slow"] == {"written": 800, "stored": 800, "copied": True}
+    assert speculated["stuck"] == {"written": 800, "stored": 800}
+
+
+def test_a_resumable_write_to_a_folder_that_is_not_shared_says_so(speculated):
+    assert "Name an output that all hosts share" in speculated["own"]

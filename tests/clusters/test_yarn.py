@@ -132,3 +132,7 @@ def test_client_mode_ships_the_launcher_too(node):
     seen = submit(node, *arguments, PYSPARK_PYTHON=python)
     tour.check_binding(seen, node.machine.uuids)
     tour.check_jvms(seen)
+
+
+def test_a_resumable_write_to_hdfs(node):
+    tour.check_resuming(node, f"{HDFS}/scores")

@@ -3,6 +3,7 @@
 import json
 import re
 
+from clusters.hosts import SPARK
 from harness import ROOT
 
 JOB = ROOT / "tests/clusters/jobs/tour.py"
@@ -37,6 +38,13 @@ def seen_in(output):
     found = re.search(r"^SEEN (.*)", output, re.MULTILINE)
     assert found, output[-8000:]
     return json.loads(found[1])
+
+
+def check_resuming(host, uri):
+    """The job asserts what was stored. Many commits gave one file, and large pieces their own."""
+    job = [SPARK / "bin/spark-submit", "--master", "local[2]", JOB.with_name("resumed.py"), uri]
+    files = seen_in(host.run(*job, PYTHONPATH=ROOT / "tests"))
+    assert (files["check_a_reader_meanwhile"], files["check_large_pieces"]) == (1, 3)
 
 
 def check_binding(seen, uuids):

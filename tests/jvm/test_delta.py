@@ -1,9 +1,13 @@
-"""Delta runs DELETE, UPDATE and MERGE as several queries, and each could take another sample."""
+"""Delta as an output. And its DELETE, UPDATE and MERGE, whose queries could each take a sample."""
+
+from pathlib import Path
 
 import pytest
+import resuming
 from clusters.downloads import delta_jars
 from plans import Sampler
 
+from spark_gpu_bind.errors import OutputError
 from spark_gpu_bind.testing import simulated_cluster
 
 pytestmark = pytest.mark.cluster
@@ -15,6 +19,7 @@ def spark():
     conf = {
         "spark.driver.extraClassPath": ":".join(map(str, delta_jars())),
         "spark.databricks.delta.snapshotPartitions": 2,
+        "spark.sql.execution.arrow.maxRecordsPerBatch": 20,
         "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
     }
@@ -55,3 +60,48 @@ def test_an_assignment_and_the_source_of_a_merge_are_scored_once(spark, sampler)
     )
     kept = [(n, rows[n]) for n, y in sampler.answers().items() if y <= 0.5]
     assert sorted(spark.table("t").collect()) == sorted(kept)
+
+
+@pytest.fixture
+def model(spark, tmp_path):
+    return resuming.Model(tmp_path)
+
+
+@pytest.fixture
+def target(spark, tmp_path):
+    path = str(tmp_path / "it's a `table")
+    read = spark.read.format("delta").load
+    return resuming.Target(spark, lambda: read(path), path=path, format="delta")
+
+
+@pytest.mark.parametrize("check", resuming.CHECKS)
+def test_a_table_is_resumed(target, model, check):
+    check(target, model)
+
+
+def test_a_table_takes_what_a_killed_driver_left(target, model):
+    work_dir = Path(target.where["path"], "_spark_gpu_bind")
+    resuming.check_pieces_that_a_killed_driver_left(target, model, work_dir)
+
+
+def test_many_commits_end_as_one_file(target, model):
+    resuming.check_a_reader_meanwhile(target, model)
+    assert len(target.read().inputFiles()) == 1
+    assert target.write(501, model, format=None).written == 1
+
+
+def test_a_named_table_may_be_made_beforehand_and_have_its_work_elsewhere(spark, model, tmp_path):
+    spark.sql("create table made (y long, error string, id long) using delta partitioned by (error)")
+    target = resuming.Target(spark, lambda: spark.table("made"), table="default.`made`")
+    with pytest.raises(OutputError, match="'error' is string there and absent here"):
+        target.write(3, model.strict)
+    assert target.write(3, model, work_dir=tmp_path / "it's ${x}").written == 3
+    assert target.write(5, model).written == 2
+    assert {n: [y] for n, y in target.stored().items()} == model.answers()
+    with pytest.raises(OutputError, match="Leave work_dir out"):
+        target.write(5, model, work_dir=tmp_path)
+    with pytest.raises(OutputError, match="no record of the model"):
+        target.write(50, lambda todo: todo.selectExpr("id", "0d y"), table="t")
+    spark.range(0).write.saveAsTable("plain")
+    with pytest.raises(OutputError, match="not a table of Delta or Iceberg, but of parquet"):
+        target.write(5, lambda todo: todo, table="plain")

@@ -1,8 +1,10 @@
 """Iceberg has a reader and column vectors of its own, which apply deletes and schema changes."""
 
 import math
+import uuid
 
 import pytest
+import resuming
 from clusters.downloads import maven_jars
 from generated import assert_routes_agree
 from plans import Sampler
@@ -28,6 +30,7 @@ def spark(tmp_path_factory):
         "spark.executor.extraClassPath": jar,
         "spark.sql.extensions": "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions",
         "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
+        "spark.sql.execution.arrow.maxRecordsPerBatch": 50,
         "spark.sql.catalog.lake.type": "hadoop",
         "spark.sql.catalog.lake.warehouse": tmp_path_factory.mktemp("lake"),
     }
@@ -155,3 +158,32 @@ def test_a_copy_on_write_update_that_scans_twice_is_refused(spark, tmp_path):
             "update lake.refused set y = 1 where f(id) > 0.5 and id in (select * from range(9))"
         )
     assert sampler.answers() == {}
+
+
+@pytest.fixture
+def model(spark, tmp_path):
+    return resuming.Model(tmp_path)
+
+
+@pytest.fixture
+def target(spark):
+    name = f"lake.scores.t{uuid.uuid4().hex}"
+    return resuming.Target(spark, lambda: spark.table(name), table=name, format="iceberg")
+
+
+@pytest.mark.parametrize("check", [resuming.check_a_grown_input, resuming.check_retried_errors])
+def test_a_table_is_resumed(target, model, check):
+    check(target, model)
+
+
+def test_many_commits_end_as_one_file(spark, target, model):
+    resuming.check_a_reader_meanwhile(target, model)
+    assert spark.table(f"{target.where['table']}.files").count() == 1
+
+
+def test_a_name_may_stand_for_the_path_and_small_numbers_are_widened(spark):
+    rows = spark.range(5).selectExpr("smallint(id) id")
+    for count, written in ((3, 3), (5, 2)):
+        where = {"path": "lake.small", "format": "iceberg", "key": "id"}
+        assert sgb.write_resumable(rows.limit(count), lambda t: t, **where).written == written
+    assert sorted(spark.table("lake.small").collect()) == rows.collect()

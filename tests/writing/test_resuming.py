@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from harness import eventually, setting_of
 from pyspark.sql import functions as F
-from resuming import CHECKS, Model, Target, last_answers
+from resuming import CHECKS, Model, Target, check_a_reader_meanwhile, last_answers
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import DataError, OutputError, ScoringError, SettingError
@@ -58,7 +58,6 @@ def test_a_folder_of_parquet(target, model, check):
 
 
 def test_many_commits_leave_one_file_and_load_the_model_once(spark, target, model, out):
-    model.will("wait", *(gates := range(150, 900, 150)))
     read = spark.sparkContext.accumulator(0)
 
     def counted(batches):
@@ -69,17 +68,11 @@ def test_many_commits_leave_one_file_and_load_the_model_once(spark, target, mode
     def function(todo):
         return model(todo.mapInArrow(counted, todo.schema))
 
-    with ThreadPoolExecutor(1) as threads:
-        call = threads.submit(target.write, spark.range(0, 900, 1, 1), function, commit_seconds=0.1)
-        for gate in gates:
-            assert eventually(lambda: (model.folder / f"waiting {gate}").exists())  # noqa: B023
-            grew = eventually(lambda: len(target.stored()) > gate - 150)  # noqa: B023
-            model.will_not("wait", gate)
-        assert grew and call.result().written == 900
+    check_a_reader_meanwhile(target, model, function)
     (file,) = out.glob("*.parquet")
-    assert pq.ParquetFile(file).num_row_groups > len(gates)
-    assert sorted(pq.read_table(out)["id"].to_pylist()) == list(range(900))
-    assert ((model.folder / "loads").read_text(), read.value) == ("x", 900)
+    assert pq.ParquetFile(file).num_row_groups > 4
+    assert sorted(pq.read_table(out)["id"].to_pylist()) == list(range(500))
+    assert ((model.folder / "loads").read_text(), read.value) == ("x", 500)
     assert set(files_in(out)) == {file, out / "_spark_gpu_bind/record.json"}
 
 
@@ -87,7 +80,7 @@ def test_a_task_that_dies_after_a_commit_loses_only_what_it_had_not_kept(spark, 
     model.will("wait", 300)
     with ThreadPoolExecutor(1) as threads:
         call = threads.submit(target.write, spark.range(0, 400, 1, 1), model, commit_seconds=0.1)
-        assert eventually(lambda: (model.folder / "waiting 300").exists())
+        assert eventually(lambda: model.is_waiting(300))
         eventually(lambda: len(target.stored()) >= 200)
         kept = target.stored()
         model.will("die", 300)
@@ -261,7 +254,7 @@ def shifted(batches):
         (lambda t: t.select("id", F.explode(F.array("id", "id")).alias("y")), "its Generate"),
         (lambda t: doubled(t).union(doubled(t)), "its Union"),
         (lambda t: doubled(t.sparkSession.range(9)), "not made from its argument"),
-        (lambda t: t.withColumn("y", F.udf(int, "long")("id")).orderBy("y"), "would hold back"),
+        (lambda t: t.withColumn("y", F.udf(lambda n: n, "long")("id")).orderBy("y"), "would hold back"),
         (lambda t: doubled(t).select("id", "y", "y"), "2 columns are named 'y'"),
         (lambda t: doubled(t.mapInArrow(twice, "id long")), "a key twice"),
         (lambda t: doubled(t.mapInArrow(all_but_one, "id long")), "no row for 1 of"),
@@ -364,7 +357,7 @@ def test_a_writer_whose_claim_was_taken_over_commits_no_more(spark, target, mode
     model.will("wait", 5)
     with ThreadPoolExecutor(1) as threads:
         call = threads.submit(target.write, spark.range(0, 9, 1, 1), model)
-        assert eventually(lambda: (model.folder / "waiting 5").exists())
+        assert eventually(lambda: model.is_waiting(5))
         for _ in range(2):  # it may be renewing the claim
             for claim in out.glob("_spark_gpu_bind/.spark-gpu-bind-*"):
                 claim.unlink()
