@@ -1,7 +1,7 @@
 """What each stage did with the GPUs that it held, and which stages left them idle."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from spark_gpu_bind.auditing.records import ExecutorReport
 from spark_gpu_bind.executor.sampling.records import StageUsage
@@ -35,15 +35,14 @@ def rows(executors: Sequence[ExecutorReport]) -> list[tuple[str, ...]]:
     return [cells for *_, cells in sorted(found)]
 
 
-def advice(executors: Sequence[ExecutorReport], explained: Container[int]) -> list[str]:
-    """A sentence for each other stage that left GPUs idle, the most wasteful first."""
+def advice(executors: Sequence[ExecutorReport]) -> list[str]:
+    """A sentence for each stage that left GPUs idle, the most wasteful first."""
     idle: defaultdict[int, list[tuple[str, StageUsage]]] = defaultdict(list)
     for executor in executors:
         numbers = {gpu.uuid: gpu.index for gpu in executor.gpus}
         for used in filter(_is_idle, executor.stages):
             name = f"GPU {numbers.get(used.uuid, used.uuid)} of executor {executor.executor}"
-            if used.stage not in explained:
-                idle[used.stage].append((name, used))
+            idle[used.stage].append((name, used))
     seconds = {stage: sum(used.held_seconds for _, used in on) for stage, on in idle.items()}
     sentences = []
     for stage in sorted(idle, key=lambda stage: -seconds[stage])[:MAX_ROWS]:

@@ -49,15 +49,19 @@ class Caller:
     prompt_tokens: int = 0
     answer_tokens: int = 0
     engine: tuple[float, ...] = (0, 0, 0)  # as in EngineWork, from this task's first call
-    _reported: EngineWork = field(default_factory=EngineWork)
+    _reported: tuple[float, ...] = (0, 0, 0, 0, 0)
     _reporting: threading.Lock = field(default_factory=threading.Lock)
+
+    def __post_init__(self) -> None:
+        self.context = contextvars.Context()  # each of its calls starts from a copy
+        self.context.run(_caller.set, self)
 
     def new_work(self) -> EngineWork:
         """Since the last call of this."""
         with self._reporting:
-            work = EngineWork(self.prompt_tokens, self.answer_tokens, *self.engine)
+            work = self.prompt_tokens, self.answer_tokens, *self.engine
             before, self._reported = self._reported, work
-        return EngineWork(*map(operator.sub, work, before))
+        return EngineWork._make(map(operator.sub, work, before))
 
 
 _caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
@@ -93,6 +97,7 @@ class Calls:
         self._running: dict[asyncio.Task[object], _Batch] = {}
         self._numbers = itertools.count()
         self._seconds = self._call_seconds = self._counted_until = 0.0
+        self._in_flight = 0  # since then
         self.closed = False  # as the process ends; its tasks learn the cause from that
 
     def run(
@@ -124,14 +129,14 @@ class Calls:
             await asyncio.wait(own)
 
     def _count_time(self) -> None:
-        """Before the number of calls in flight changes."""
         now = time.perf_counter()
-        if self._running:
+        if self._in_flight:
             self._seconds += (passed := now - self._counted_until)
-            self._call_seconds += passed * len(self._running)
-        self._counted_until = now
+            self._call_seconds += passed * self._in_flight
+        self._counted_until, self._in_flight = now, len(self._running)
 
     def _tell_time(self, caller: Caller, room: int) -> None:
+        self._count_time()
         start = caller.engine_at_start = caller.engine_at_start or (
             self._seconds,
             self._call_seconds,
@@ -140,8 +145,8 @@ class Calls:
         caller.engine = seconds, self._call_seconds - start[1], seconds * room
 
     def _add(self, batch: _Batch) -> None:
-        self._count_time()
-        self._tell_time(batch.caller, batch.terms.room)
+        if not batch.caller.engine_at_start:
+            self._tell_time(batch.caller, batch.terms.room)
         heapq.heappush(self._waiting, (batch.caller.turn, next(self._numbers), batch))
         if batch.caller.has_left:
             self._stop(batch, EOFError())
@@ -154,14 +159,16 @@ class Calls:
                 batch.all_started.set()
             elif len(self._running) < batch.terms.width:
                 number, call = batch.waiting.popleft()
-                task = self._loop.create_task(self._outcome(call, batch))
+                outcome = self._outcome(call, batch.terms.timeout)
+                task = self._loop.create_task(outcome, context=batch.caller.context.copy())
                 self._running[task] = batch
                 task.add_done_callback(functools.partial(self._finish, number))
             else:
                 break
+        if len(self._running) != self._in_flight:
+            self._count_time()
 
     def _finish(self, number: int, task: asyncio.Task[object]) -> None:
-        self._count_time()
         batch = self._running.pop(task)
         if self.closed:
             return
@@ -190,10 +197,9 @@ class Calls:
                 if owner is batch:
                     task.cancel()
 
-    async def _outcome(self, call: Call, batch: _Batch) -> object:
-        _caller.set(batch.caller)
+    async def _outcome(self, call: Call, seconds: float | None) -> object:
         try:
-            result = await self._within(batch.terms.timeout, call.make)
+            result = await self._within(seconds, call.make)
         except Exception as error:
             return failures.fault(error, self._device)
         return call.keep(result)

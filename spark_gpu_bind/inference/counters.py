@@ -77,10 +77,13 @@ class Counters:
         self.figures[_WRITING] += perf_counter() - start
 
     def add_work(self, work: EngineWork) -> None:
-        places = _PROMPT_TOKENS, _ANSWER_TOKENS, _ENGINE, _CALLS, _ROOM
+        figures = self.figures
         with self._lock:
-            for place, more in zip(places, work, strict=True):
-                self.figures[place] += more
+            figures[_PROMPT_TOKENS] += work.prompt_tokens
+            figures[_ANSWER_TOKENS] += work.answer_tokens
+            figures[_ENGINE] += work.engine_seconds
+            figures[_CALLS] += work.call_seconds
+            figures[_ROOM] += work.room_seconds
 
     def timed(self, clock: int, work: Callable[..., T], threads: int = 1) -> Callable[..., T]:
         """`work`, with the clock running while any of the threads is in it."""
