@@ -75,7 +75,7 @@ public final class CountedRDD extends RDD {
 
     public void onTaskCompletion(TaskContext task) {
       String execution = task.getLocalProperty("spark.sql.execution.id");
-      long query = execution == null ? -1 : Long.parseLong(execution);
+      long query = execution == null ? -1L - task.stageId() : Long.parseLong(execution); // each job on an RDD is one too
       double[] figures = new double[Tally.FIGURES];
       try {
         ByteBuffer.wrap(java.nio.file.Files.readAllBytes(file.toPath())).order(ByteOrder.nativeOrder()).asDoubleBuffer().get(figures);

@@ -65,9 +65,9 @@ public final class Tally extends CollectionAccumulator {
       Object[] report = (Object[]) each;
       Totals totals = counted.of(((Long) report[0]).longValue(), ((Integer) report[1]).intValue(), this);
       if (!totals.add(((Integer) report[2]).intValue(), (double[]) report[3])) continue;
-      // The page's cost grows with the square of its updates.
-      int done = totals.done;
-      if (done <= POSTED_SINGLY || done >= totals.doneAtPost * 1.01 || done == scored.getNumPartitions()) post(totals);
+      // The page's cost grows with the square of its updates. Any of the last may end the job, if it skips some partitions.
+      int done = totals.done, left = scored.getNumPartitions() - done;
+      if (Math.min(done, left) <= POSTED_SINGLY || done >= totals.doneAtPost * 1.01) post(totals);
     }
   }
 
