@@ -97,10 +97,13 @@ def why_uncounted(spark: SparkSession) -> str:
 
 
 def _parsed(scorer: str, query: str, stage: str, *numbers: str) -> ScoringCounts:
-    sums = Figures(*map(float, numbers))
+    return counts_from(scorer, int(query), int(stage), Figures(*map(float, numbers)))
+
+
+def counts_from(scorer: str, query: int, stage: int, sums: Figures) -> ScoringCounts:
     engine = sums.engine_seconds
     return ScoringCounts(
-        scorer, None if int(query) < 0 else int(query), int(stage),
+        scorer, None if query < 0 else query, stage,
         int(sums.rows), int(sums.errors), int(sums.batches),
         int(sums.prompt_tokens), int(sums.answer_tokens),
         round(sums.loading_seconds, 6), round(sums.reading_seconds, 6),
@@ -108,11 +111,11 @@ def _parsed(scorer: str, query: str, stage: str, *numbers: str) -> ScoringCounts
         round(sums.writing_seconds, 6),
         round(sums.call_seconds / engine, 2) if engine else None,
         round(sums.room_seconds / engine) if engine else None,
-        cause_of(sums),
+        _cause(sums),
     )  # fmt: skip
 
 
-def cause_of(sums: Figures) -> Cause | None:
+def _cause(sums: Figures) -> Cause | None:
     others: dict[Cause, float] = {
         "reading": sums.reading_seconds,
         "preparing": sums.preparing_seconds,

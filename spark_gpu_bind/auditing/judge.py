@@ -62,8 +62,7 @@ def build_report(
             _add_findings(report, gpu, where)
         report.executors.append(replace(seen.report, gpus=gpus))
     report.scorers.extend(scored)
-    held_back = scorers.advice(scored)  # which knows better than NVML why a GPU was idle
-    report.advice.extend([*held_back.values(), *stages.advice(report.executors, held_back)])
+    report.advice.extend([*stages.advice(report.executors), *scorers.advice(scored)])
     return report
 
 

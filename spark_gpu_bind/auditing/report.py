@@ -19,8 +19,8 @@ class AuditReport:
         executors: Each executor, with its host's GPUs, the processes on them, and its latest tasks.
         problems: A sentence for each fault, such as a process on a GPU that it was not given.
         unknowns: A sentence for each thing that could not be checked.
-        advice: What held each scoring stage back, and which other stages left a GPU idle, each
-            with the remedy.
+        advice: A sentence for each stage that held a GPU and left it idle, and then for what held
+            each scoring stage back, with the remedy.
         scorers: What the session's scorers did, as from `scoring_counts`.
     """
 

@@ -27,13 +27,13 @@ def rows(scorers: Sequence[ScoringCounts]) -> list[tuple[str, ...]]:
     ]  # fmt: skip
 
 
-def advice(scorers: Sequence[ScoringCounts]) -> dict[int, str]:
+def advice(scorers: Sequence[ScoringCounts]) -> list[str]:
     """For each scoring stage that took long enough to judge, the slowest first."""
     stages: defaultdict[int, list[ScoringCounts]] = defaultdict(list)
     for each in sorted(scorers, key=_seconds, reverse=True):
         if each.held_back_by:
             stages[each.stage].append(each)
-    return {stage: _sentence(_culprit(found)) for stage, found in list(stages.items())[:MAX_ROWS]}
+    return [_sentence(_culprit(found)) for found in list(stages.values())[:MAX_ROWS]]
 
 
 def _culprit(slowest_first: list[ScoringCounts]) -> ScoringCounts:
@@ -70,7 +70,7 @@ def _sentence(counts: ScoringCounts) -> str:
                 "partitions, or run more tasks on each GPU with shared=True. If you have lowered "
                 "a language model's `concurrency`, raise it."
             )
-        case _ if (counts.calls_to_fill or 0) > 0:
+        case _ if counts.calls_to_fill:
             finding = (
                 f"the model: {name} spent {model}, with {calls}. If the model can take more, "
                 "raise `concurrency`. Otherwise add GPUs, or use a smaller model."
@@ -81,6 +81,11 @@ def _sentence(counts: ScoringCounts) -> str:
                 "model's CPU work into `prepare`, or raise `batch_size`. Otherwise add GPUs, or "
                 "use a smaller model."
             )
+    if counts.loading_seconds > _seconds(counts):
+        finding += (
+            f" Its tasks waited longer, {counts.loading_seconds:.1f} s, for the model to load, "
+            "which a later query on the same workers does not repeat."
+        )
     return f"Stage {counts.stage} was held back by {finding}"
 
 

@@ -41,10 +41,12 @@ seen["audit"] = {"problems": report.problems, "held": [[uuid, h.assigned] for uu
 # After the audit, since a gang ends the idle workers on its cards.
 seen["ranks"] = sgb.run(lambda ctx: [touch_gpu(), ctx.device.uuid], workers=2)
 
+seen["counts at first"] = sgb.scoring_counts(spark)
 score = sgb.predict_udf(lambda device: lambda ids: ids * 2, "long", "numpy")
 seen["scores"] = [row[0] for row in spark.range(3).select(score("id")).collect()]
-invert = sgb.predict_udf(lambda device: lambda ids: [1 // int(n) for n in ids], "long", "numpy", prepare=list, shared=True)
+invert = sgb.predict_udf(lambda device: lambda ids: [1 // int(n) for n in ids], "long", "numpy", prepare=list, shared=True, name="invert")
 seen["errors"] = invert.with_column(spark.range(2), "y", "id", error_col="error").collect()
+seen["counts"] = [[each.scorer, each.rows, each.errors] for each in sgb.scoring_counts(spark)]
 async def negated(number):
     return -number
 ask = sgb.predict_udf(lambda device: negated, "long", each_row=True, shared=True, timeout=60)
@@ -66,6 +68,7 @@ table = spark.range(200).selectExpr("string(id % 4) kind", "if(id % 2 = 0, 'even
 XGBClassifier(workers=2, device="cpu", n_estimators=5).fit(table).save(path := tempfile.mkdtemp())
 scored = XGBModel.load(path).transform(table).collect()
 seen["classes"] = [[row.kind, row.prediction, float(row.probability[1])] for row in scored]
+seen["audited"] = sgb.audit(spark).to_dict()["scorers"][-1]
 try:
     seen["too many"] = sgb.run(lambda ctx: None, workers=3, wait_for_slots=2)
 except sgb.GpuBindError as error:
@@ -109,6 +112,12 @@ def test_a_function_scores_each_row(seen):
     assert seen["calls"] == [-n for n in range(40)]
     assert "mapped_rows" in seen["plan"]
     assert seen["packed"] == [True, list(range(99))]
+
+
+def test_the_client_gets_each_scorers_counts(seen):
+    assert seen["counts at first"] == []
+    assert seen["counts"] == [["lambda", 3, 0], ["invert", 2, 1]]
+    assert seen["audited"]["scorer"].startswith("xgboost-") and seen["audited"]["rows"] == 200
 
 
 def test_a_scorer_that_samples_gives_each_row_one_answer(seen):

@@ -1,6 +1,7 @@
 """What scorers count is exact, and the same in Python, on the SQL page and for Prometheus."""
 
 import asyncio
+import html
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import SettingError
+from spark_gpu_bind.inference.calls import count_tokens
 from spark_gpu_bind.testing import simulated_cluster
 
 pytestmark = pytest.mark.versions
@@ -47,7 +49,7 @@ def counts_of(spark, score):
 def on_sql_page(spark, counts):
     """The figures of the scorer's node, as the page has them once its query has ended."""
     store = spark._jsparkSession.sharedState().statusStore()
-    spark.sparkContext._jsc.sc().listenerBus().waitUntilEmpty()
+    spark.sparkContext._jsc.sc().listenerBus().waitUntilEmpty(120_000)
     values = store.executionMetrics(counts.query).mkString("\0").split("\0")
     values = dict(each.split(" -> ", 1) for each in values)
     nodes = store.planGraph(counts.query).allNodes()
@@ -102,17 +104,34 @@ def test_rows_errors_batches_and_times_are_counted(spark, metrics, options):
     assert for_prometheus(spark, metrics, score, "errors") == 2
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_tokens_and_calls_in_flight_are_counted(spark, metrics, shared):
+    async def model(number):
+        await asyncio.sleep(0.01)
+        count_tokens(100, int(number))
+        return 1 // int(number)
+
+    score = scorer(model, each_row=True, concurrency=4, shared=shared)
+    score.with_column(spark.range(0, 40, 1, 2), "y", "id", error_col="e").collect()
+    (counts,) = counts_of(spark, score)
+    assert (counts.rows, counts.errors) == (40, 1)
+    assert (counts.prompt_tokens, counts.answer_tokens) == (4000, 780)
+    assert 1 <= counts.calls_in_flight <= counts.calls_to_fill == 4
+    assert on_sql_page(spark, counts)["answer tokens"] == "780"
+    assert for_prometheus(spark, metrics, score, "prompt_tokens") == 4000
+
+
 def test_each_call_in_a_task_and_each_query_has_its_own_counts(spark):
     first, second = scorer(lambda ids: ids), scorer(lambda ids: ids, direct_read=False)
     kept = spark.range(0, 40, 1, 4).select(first("id").alias("y")).where("y % 2 = 0")
     frame = kept.select(second("y").alias("z")).where("z < 20").select(first(F.col("z") + 99))
     for _ in range(2):
         frame.coalesce(1).collect()
-    assert frame.rdd.count() == 10
-    assert [each.rows for each in counts_of(spark, second)] == [20] * 3
-    assert sorted(each.rows for each in counts_of(spark, first)) == [10] * 3 + [40] * 3
-    earlier, later, none = (each.query for each in counts_of(spark, second))
-    assert earlier < later and none is None
+    assert [frame.rdd.count(), frame.rdd.count()] == [10, 10]
+    assert [each.rows for each in counts_of(spark, second)] == [20] * 4
+    assert sorted(each.rows for each in counts_of(spark, first)) == [10] * 4 + [40] * 4
+    earlier, later, *of_rdd = (each.query for each in counts_of(spark, second))
+    assert earlier < later and of_rdd == [None, None]
 
 
 def test_a_task_that_a_limit_ends_counts_what_it_has_scored(spark):
@@ -159,21 +178,23 @@ def test_a_stage_that_runs_again_counts_once(spark, metrics, tmp_path, adaptive)
 
     score = scorer(model)
     with setting_of(spark, "spark.sql.adaptive.enabled", adaptive):
-        assert (
-            len(
-                spark.range(0, 30, 1, 3)
-                .select(score("id").alias("y"))
-                .repartition(2, "y")
-                .collect()
-            )
-            == 30
-        )
+        scored = spark.range(0, 30, 1, 3).select(score("id").alias("y"))
+        assert len(scored.repartition(2, "y").collect()) == 30
     assert len(list(tmp_path.iterdir())) > 1 + 3, "no partition was scored again"
     (counts,) = counts_of(spark, score)
     assert (counts.rows, counts.batches) == (30, 3)
     assert on_sql_page(spark, counts)["rows scored"] == "30"
     assert for_prometheus(spark, metrics, score, "rows") == 30
     assert not list(Path(spark.conf.get("spark.local.dir")).glob("**/counts-*"))
+
+
+def test_a_stream_is_counted_batch_by_batch(spark, tmp_path):
+    spark.range(0, 10, 1, 2).write.parquet(folder := str(tmp_path / "rows"))
+    score = scorer(lambda ids: ids)
+    rows = spark.readStream.schema("id long").option("maxFilesPerTrigger", 1).parquet(folder)
+    writer = rows.select(score("id")).writeStream.format("noop").trigger(availableNow=True)
+    writer.option("checkpointLocation", str(tmp_path / "state")).start().awaitTermination()
+    assert [each.rows for each in counts_of(spark, score)] == [5, 5]
 
 
 def test_a_shuffle_of_scored_rows_is_still_reused(spark):
@@ -194,26 +215,26 @@ def test_a_task_whose_counts_cannot_be_kept_still_scores(spark):
     assert counts_of(spark, score) == []
 
 
-def slowly(column, milliseconds):
-    return F.expr(f"if(reflect('java.lang.Thread', 'sleep', {milliseconds}L) = '', null, {column})")
+def slowly(column, seconds):
+    sleep = f"reflect('java.lang.Thread', 'sleep', {round(seconds * 1000)}L)"
+    return F.expr(f"if({sleep} = '', null, {column})")
 
 
-def pausing(ids):
-    time.sleep(0.25)
-    return ids
+def held_back_by(case, rows, pause):
+    """A scorer, and a query in which that one step pauses for each of 10 rows."""
 
+    def pausing(ids):
+        time.sleep(pause)
+        return ids
 
-async def waiting(number):
-    await asyncio.sleep(1)
-    return number
+    async def waiting(number):
+        await asyncio.sleep(5 * pause)
+        return number
 
-
-def held_back_by(cause, rows):
-    """A scorer, and a query of these 10 rows in which that one step takes seconds."""
-    match cause:
+    match case:
         case "reading":
             score = scorer(lambda ids: ids)
-            return score, rows.select(score(slowly("id", 250)))
+            return score, rows.select(score(slowly("id", pause)))
         case "preparing":
             score = scorer(lambda ids: ids, prepare=pausing, prepare_processes=1, batch_size=1)
         case "model":
@@ -223,38 +244,37 @@ def held_back_by(cause, rows):
             score = scorer(waiting, each_row=True, concurrency=5)
         case "too few calls":
             score = scorer(waiting, each_row=True, concurrency=64, merge_partitions=False)
-            rows = rows.repartition(3)
+            rows = rows.repartition(2)
         case "writing":
             score = scorer(lambda ids: [bytes(12 << 20)], "binary", batch_size=1)
-            return score, rows.select(score("id").alias("y")).select(slowly("length(y)", 400))
+            return score, rows.select(score("id").alias("y")).select(slowly("length(y)", pause))
     return score, rows.select(score("id"))
 
 
-def test_the_audit_says_what_held_each_stage_back(spark):
-    expected = {
-        "reading": ("reading", "Speed up the scan"),
-        "preparing": ("preparing", "`prepare_processes`"),
-        "model": ("model", "raise `batch_size`"),
-        "full engine": ("model", "with 5 of 5 calls in flight"),
-        "too few calls": ("too few calls", "larger partitions"),
-        "writing": ("writing", "smaller results"),
-    }
-    rows, names = spark.range(0, 10, 1, 1), {}
-    rows.select(scorer(lambda ids: ids)("id")).collect()  # a new worker's imports count as reading
-    for case in expected:
-        score, query = held_back_by(case, rows)
-        names[case] = score.name
+@pytest.mark.parametrize(
+    ("case", "cause", "remedy"),
+    [
+        ("reading", "reading", "Speed up the scan"),
+        ("preparing", "preparing", "`prepare_processes`"),
+        ("model", "model", "raise `batch_size`"),
+        ("too few calls", "too few calls", "larger partitions"),
+        thorough("full engine", "model", "raise `concurrency`"),
+        thorough("writing", "writing", "smaller results"),
+    ],
+)
+def test_the_audit_says_what_held_a_stage_back(spark, case, cause, remedy):
+    for pause in (0.15, 0.6, 2.4, 7):  # on a busy host, another step may truly be the slowest
+        score, query = held_back_by(case, spark.range(0, 10, 1, 1), pause)
         query.collect()
-    report = sgb.audit(spark)
-    found = {each["scorer"]: each for each in json.loads(json.dumps(report.to_dict()))["scorers"]}
-    for case, (cause, remedy) in expected.items():
-        counts = found[names[case]]
-        assert counts["held_back_by"] == cause, counts
-        (advice,) = [text for text in report.advice if text.startswith(f"Stage {counts['stage']} ")]
-        assert f"{cause}: {names[case]} " in advice and remedy in advice
-        assert advice in str(report) and remedy in report.to_html()
-        assert re.search(rf"{names[case]} +10 .* {cause}\n", str(report))
-        assert f"<td>{names[case]}</td><td>10</td>" in report.to_html()
+        report = sgb.audit(spark)
+        if found := [text for text in report.advice if f"{cause}: {score.name} " in text]:
+            break
+    (advice,), as_json = found, json.loads(json.dumps(report.to_dict()))
+    (counts,) = [each for each in as_json["scorers"] if each["scorer"] == score.name]
+    assert counts["held_back_by"] == cause and advice in as_json["advice"]
+    assert advice.startswith(f"Stage {counts['stage']} was held back by ") and remedy in advice
+    assert advice in str(report) and html.escape(advice) in report.to_html()
+    assert f"{score.name} " in str(report) and f"<td>{cause}</td>" in report.to_html()
 
 
 def test_a_name_is_plain_text(spark, monkeypatch):

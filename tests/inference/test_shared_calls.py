@@ -119,7 +119,7 @@ def test_a_slow_load_is_no_idle_stage(spark):
     report = sgb.audit(spark)
     used = max(report.executors[0].stages, key=lambda used: used.loading_seconds)
     assert used.loading_seconds > 2.5
-    is_advised = any(line.startswith(f"Stage {used.stage} ") for line in report.advice)
+    is_advised = any(line.startswith(f"Stage {used.stage} held ") for line in report.advice)
     assert not is_advised or used.held_seconds - used.loading_seconds >= 2  # on a slow host
 
 

@@ -101,6 +101,19 @@ def test_a_system_prompt_stop_texts_and_settings_for_each_row(llm):
     assert rows[0].result.stop_reason == "length" and "max_tokens is 0" in rows[2].error
 
 
+def test_tokens_are_counted(llm):
+    rows = llm.answers([CAPITAL, None, "Hi"], max_tokens=3, details=True, keep_cut_off=True)
+    counts = sgb.scoring_counts(llm.spark)[-1]
+    answered = [row.result for row in rows if row.result]
+    assert (counts.scorer, counts.rows, len(answered)) == ("SmolLM2-135M-Instruct", 3, 2)
+    assert counts.prompt_tokens == sum(each.prompt_tokens for each in answered)
+    assert counts.answer_tokens == sum(each.answer_tokens for each in answered)
+    llm.answers([CAPITAL], max_tokens=2, concurrency=1)
+    cut = sgb.scoring_counts(llm.spark)[-1]
+    assert (cut.errors, cut.answer_tokens, cut.calls_in_flight) == (1, 2, 1)
+    assert cut.calls_to_fill == counts.calls_to_fill > 1
+
+
 def test_typed_answers(llm):
     notes = ["Maria is 34 years old.", "Kenji is 58 years old."]
     rows = llm.answers(notes, returns="name string, age int", max_tokens=40)

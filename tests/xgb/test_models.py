@@ -20,6 +20,7 @@ from pyspark.ml.tuning import (
     TrainValidationSplitModel,
 )
 
+from spark_gpu_bind import scoring_counts
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.storage.folder import Folder
 from spark_gpu_bind.xgboost import XGBClassifier, XGBModel
@@ -151,6 +152,13 @@ def test_one_vs_rest_fits_at_once_with_weights_and_one_checkpoint_dir(engine, tm
     scored = OneVsRestModel.load(f"{tmp_path}/m").transform(table.limit(3))
     assert [row.prediction for row in scored.collect()] == [0, 1, 2]
     assert not list((tmp_path / "c").iterdir())
+
+
+def test_a_transform_is_counted(model, table):
+    rows = len(model.transform(table).collect())
+    counts = scoring_counts(table.sparkSession)[-1]
+    assert counts.scorer.startswith("xgboost-") and (counts.rows, counts.errors) == (rows, 0)
+    assert min(counts.batches, counts.preparing_seconds, counts.model_seconds) > 0
 
 
 def test_a_model_is_pickled_and_copied_after_a_transform(model, table):
