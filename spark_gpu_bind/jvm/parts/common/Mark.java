@@ -65,6 +65,9 @@ final class Mark {
   PythonFunction countingFor(String node) {
     byte[] command = command();
     System.arraycopy(node.getBytes(), 0, command, at + NODE_AT, NAME_AT - NODE_AT);
+    // Spark 3.5 keeps a short pickle in its buffer until rows follow, and the worker could not time that wait.
+    int buffer = Plans.SPARK_4 ? 0 : Math.min(org.apache.spark.SparkEnv.get().conf().getInt("spark.buffer.size", 64 << 10), 1 << 20);
+    if (command.length < buffer) command = java.util.Arrays.copyOf(command, buffer); // pickle ignores what follows its end
     return function(command, new HashMap(call.func().envVars()));
   }
 
