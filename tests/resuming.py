@@ -1,6 +1,7 @@
 """A model whose answers show what was scored when, and the checks that every kind of output gets."""
 
 import collections
+import io
 import os
 import sys
 import time
@@ -16,6 +17,7 @@ from pyspark import cloudpickle
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import OutputError, ScoringError
+from spark_gpu_bind.writing.driver import Driver
 from spark_gpu_bind.writing.record import Record
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # executors cannot import the tests
@@ -180,6 +182,17 @@ def check_commits_within_a_partition(target, model):
     assert target.stored() == kept | rest
 
 
+def check_a_hundred_commits(target, _):
+    def slowly(batches):
+        for batch in batches:
+            time.sleep(0.1)
+            yield batch
+
+    rows = target.spark.range(0, 2000, 1, 1).selectExpr("id", "-id y")
+    target.write(rows, lambda todo: todo.mapInArrow(slowly, todo.schema), commit_seconds=0.05)
+    assert target.stored() == {n: -n for n in range(2000)}
+
+
 def check_large_pieces(target, _):
     """They are moved into place as they are."""
     noise = "array_join(transform(sequence(1, 200), n -> sha2(string(id * 1000 + n), 512)), '')"
@@ -187,21 +200,27 @@ def check_large_pieces(target, _):
     assert (summary.written, target.stored()) == (1000, {n: -n for n in range(1000)})
 
 
-def check_pieces_that_a_killed_driver_left(target, model, work_dir):
-    """A table takes them without scoring again, whether or not their commit had ended."""
-    target.write(0, model)
-    record = Record.parse((work_dir / "record.json").read_bytes(), "")
+def check_pieces_that_a_killed_driver_left(target, model):
+    """They are taken without scoring again, whether or not their commit had ended."""
+    model.will("refuse", 1)
     target.write(4, model)
+    driver, work_dir = Driver(target.spark), f"{target.where['path']}/_spark_gpu_bind"
+    digest = Record.parse(driver.read(f"{work_dir}/record.json"), "").digest
     before = target.stored()
     model.answers()
-    for attempt, ids in enumerate([[2, 3, 4], [4, 5]]):
-        (folder := work_dir / f"table-{record.digest}-{attempt}").mkdir()
+    left = {
+        f"rows-{digest}-a/0-0-3-0.piece": [2, 3, 4],
+        f"rows-{digest}-b/file=x/part-0.parquet": [4, 5],
+    }
+    left[f"retried-{digest}/part-{uuid.uuid4()}.parquet"] = [1]
+    for name, ids in left.items():
         rows = {"id": ids, "y": [-n for n in ids], "error": pa.nulls(len(ids), pa.string())}
-        pq.write_table(pa.table(rows), folder / f"{attempt}-0-{len(ids)}-0.piece")
-        (folder / f"{attempt}-1.draft").write_text("half a file")
+        pq.write_table(pa.table(rows), data := io.BytesIO())
+        driver.write(f"{work_dir}/{name}", data.getvalue())
+    driver.write(f"{work_dir}/rows-{digest}-a/0-1.draft", b"half a file")
     assert target.write(7, model) == sgb.WriteSummary(1, 6, 0, 0)
-    assert target.stored() == before | {4: -4, 5: -5, 6: model.answers()[6][0]}
-    assert [path.name for path in work_dir.iterdir()] == ["record.json"]
+    assert target.stored() == before | {1: -1, 4: -4, 5: -5, 6: model.answers()[6][0]}
+    assert [name for name in left if driver.read(f"{work_dir}/{name}")] == []
 
 
 CHECKS = [check_a_grown_input, check_retried_errors, check_commits_within_a_partition]

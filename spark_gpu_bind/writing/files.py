@@ -1,7 +1,7 @@
 """A folder of Parquet files as an output. The driver commits, and needs no task for it."""
 
 import re
-import uuid
+import time
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -11,10 +11,12 @@ from spark_gpu_bind.errors import OutputError
 from spark_gpu_bind.writing.driver import Driver, unique_name
 from spark_gpu_bind.writing.function import Function
 from spark_gpu_bind.writing.output import Output
-from spark_gpu_bind.writing.workspace import HIDDEN, Piece, Workspace
+from spark_gpu_bind.writing.workspace import HIDDEN, Kind, Piece, Workspace
 
 _OURS = re.compile(r"part-[0-9a-f-]{36}\.parquet")  # as Store.java names them
 _HARMLESS = re.compile(rf"\..*|_SUCCESS|{HIDDEN}.*")
+_FILE_BYTES, _MOST_PIECES = 32 << 20, 1000  # as in GrowingFile.java
+_LONGEST_WAIT_SECONDS = 3600.0
 
 
 def require_nothing_else(folder: str, names: list[str]) -> None:
@@ -27,12 +29,23 @@ def require_nothing_else(folder: str, names: list[str]) -> None:
 
 
 class Files(Output):
+    """No store swaps many files for one at once, so pieces are merged before readers see them.
+
+    On a local disk, each commit adds them to one file. Elsewhere, replacing a file would fail the
+    readers that have it open or cached, so they wait until they are worth a file of their own.
+    """
+
     commits_by_job = False
 
-    def __init__(self, driver: Driver, function: Function, folder: str) -> None:
+    def __init__(
+        self, driver: Driver, function: Function, folder: str, kind: Kind = "rows"
+    ) -> None:
         super().__init__(driver, function)
         self.name, self.work_dir = folder, f"{folder}/{HIDDEN}"
-        self._open: str | None = None  # takes small pieces. No file of an earlier call does.
+        self._is_local = folder.startswith("file:")
+        self.kind_of_pieces = "draft" if self._is_local else kind  # a moment's work, if local
+        self._open: str | None = None  # the file that grows. None of an earlier call does.
+        self._began = self._committed = time.monotonic()
         require_nothing_else(folder, [n for n in driver.names(folder) if not _OURS.fullmatch(n)])
 
     def _files(self) -> list[str]:
@@ -50,16 +63,32 @@ class Files(Output):
         folder = workspace.new_folder("draft")
         with self.driver.view(self.function.without_rows().select("*", F.lit(False))) as view:
             workspace.change("empty", draft := f"{folder}/empty", view=view)
-        self._open = f"part-{uuid.uuid4()}.parquet"
-        workspace.change("replace", f"{self.name}/{self._open}", source=draft)
+        self._publish(workspace, [draft])
+
+    def is_worth_a_commit(self, pieces: list[Piece]) -> bool:
+        """The waits grow, so that the first rows show at once and the files are few."""
+        wait = min((self._committed - self._began) / 2, _LONGEST_WAIT_SECONDS)
+        fill_a_file = len(pieces) >= _MOST_PIECES or sum(p.size for p in pieces) >= _FILE_BYTES
+        return self._is_local or fill_a_file or time.monotonic() - self._committed >= wait
 
     def commit(self, workspace: Workspace, pieces: list[Piece]) -> None:
-        paths = [piece.path for piece in pieces]
-        self._open = workspace.change("publish", self.name, pieces=paths, open=self._open)
+        self._publish(workspace, [piece.path for piece in pieces])
+        self._committed = time.monotonic()
+
+    def append(self, workspace: Workspace, rows: DataFrame) -> None:
+        rows.write.parquet(folder := workspace.new_folder("draft"))
+        self._publish(workspace, self._written_in(folder))
+
+    def _publish(self, workspace: Workspace, paths: list[str]) -> None:
+        last = workspace.change("publish", self.name, pieces=paths, open=self._open)
+        self._open = last if self._is_local else None
+
+    def _written_in(self, folder: str) -> list[str]:
+        return [f"{folder}/{n}" for n in self.driver.names(folder) if n.startswith("part-")]
 
     def replace(self, workspace: Workspace, rows: DataFrame) -> None:
-        """A row stays in its file, so that one rename swaps the old for the new."""
-        file, drafts = unique_name(), workspace.new_folder("draft")
+        """A row stays with its file's others, so that one file is swapped for one."""
+        file, drafts = unique_name(), workspace.new_folder(self.kind_of_pieces)
         file_name = F.substring_index(F.input_file_name(), "/", -1).alias(file)
         keys = {name: unique_name() for name in self.key.names}
         places = self.rows().select(*(column(n).alias(a) for n, a in keys.items()), file_name)
@@ -71,9 +100,12 @@ class Files(Output):
         whole = self.key.matched(beside, "anti", rows).union(placed).repartition(file)
         whole.write.option("maxRecordsPerFile", 0).partitionBy(file).parquet(drafts)
         for name in names:
-            folder = f"{drafts}/{file}={name}"
-            (draft,) = (each for each in self.driver.names(folder) if each.startswith("part-"))
-            workspace.change("replace", f"{self.name}/{name}", source=f"{folder}/{draft}")
+            (draft,) = self._written_in(f"{drafts}/{file}={name}")
+            if self._is_local:
+                workspace.change("replace", f"{self.name}/{name}", source=draft)
+            else:  # after a kill between the two, the draft is a leftover
+                workspace.change("delete", f"{self.name}/{name}")
+                self._publish(workspace, [draft])
 
     def finish(self, workspace: Workspace) -> None:
         self.driver.spark.catalog.refreshByPath(self.name)

@@ -10,13 +10,16 @@ from spark_gpu_bind.errors import OutputError
 from spark_gpu_bind.writing.driver import Driver
 from spark_gpu_bind.writing.function import Function
 from spark_gpu_bind.writing.record import Record
-from spark_gpu_bind.writing.workspace import Piece, Workspace
+from spark_gpu_bind.writing.workspace import Kind, Piece, Workspace
+
+_FILE_BYTES = 256 << 20
 
 
 class Output(abc.ABC):
     name: str
     work_dir: str
     commits_by_job: bool  # and so needs a task slot for it
+    kind_of_pieces: Kind = "rows"
 
     def __init__(self, driver: Driver, function: Function) -> None:
         self.driver, self.function, self.key = driver, function, function.key
@@ -27,7 +30,15 @@ class Output(abc.ABC):
 
     @abc.abstractmethod
     def begin(self, workspace: Workspace) -> None:
-        """Make the output readable, and deal with what earlier calls left."""
+        """Let readers find the columns."""
+
+    @abc.abstractmethod
+    def is_worth_a_commit(self, pieces: list[Piece]) -> bool:
+        """Otherwise they wait for more. They are safe meanwhile."""
+
+    @abc.abstractmethod
+    def append(self, workspace: Workspace, rows: DataFrame) -> None:
+        """Commit rows whose keys the output lacks."""
 
     @abc.abstractmethod
     def commit(self, workspace: Workspace, pieces: list[Piece]) -> None:
@@ -51,7 +62,7 @@ class Output(abc.ABC):
         if stored and not (conflict := workspace.record.conflict_with(stored)):
             self.function.put_in_order(list(stored.columns))
             return
-        if not self.rows().select().isEmpty() or (stored and workspace.leftovers(stored)):
+        if not self.rows().select().isEmpty() or (stored and workspace.leftovers("rows", stored)):
             if not stored:
                 conflict = (
                     f"holds rows, but {workspace.folder} has no record of the model that made "
@@ -62,11 +73,23 @@ class Output(abc.ABC):
         workspace.clear()
         workspace.store_record()
 
+    def take_leftovers(self, workspace: Workspace) -> None:
+        """A killed call's pieces may have waited long for their commit, or have had it."""
+        kind = self.kind_of_pieces
+        if kind != "draft" and (sizes := workspace.leftovers(kind, workspace.record)):
+            rows = self.read(sizes).dropDuplicates(self.key.names)
+            rows = self.key.matched(rows, "anti", self.rows())
+            self.append(workspace, rows.repartition(files_for(sum(sizes.values()))))
+
     def read(self, paths: Iterable[str]) -> DataFrame:
         """A file that was passed over would have its rows scored and written again."""
         reader = self.driver.spark.read.schema(self.function.schema)
         reader = reader.options(ignoreCorruptFiles=False, ignoreMissingFiles=False)
         return reader.parquet(*map(literal, paths))
+
+
+def files_for(size: int) -> int:
+    return size // _FILE_BYTES + 1
 
 
 def literal(path: str) -> str:

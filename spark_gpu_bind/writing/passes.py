@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 
 from spark_gpu_bind import logs
 from spark_gpu_bind.driver.jobs import own_error_in
-from spark_gpu_bind.errors import DataError, OutputError, ScoringError, SettingError
+from spark_gpu_bind.errors import DataError, ScoringError, SettingError
 from spark_gpu_bind.spark.java import without_java_trace
 from spark_gpu_bind.writing.driver import unique_name
 from spark_gpu_bind.writing.output import Output
@@ -17,7 +17,6 @@ from spark_gpu_bind.writing.workspace import Workspace
 
 log = logs.logger(__name__)
 _POLL_SECONDS = 0.25
-_UNSEEN_SECONDS = 120.0  # NFS may show a listing that is a minute old
 
 
 def failure(text: str) -> Exception:
@@ -31,14 +30,14 @@ class Pass:
     def __init__(self, output: Output, workspace: Workspace, commit_seconds: float) -> None:
         self._output, self._workspace, self._seconds = output, workspace, commit_seconds
         self._driver, self._name = output.driver, unique_name()
-        self._folder = workspace.new_folder("table" if output.commits_by_job else "files")
+        self._folder = workspace.new_folder(output.kind_of_pieces)
         self._given: set[str] = set()
-        self._unseen: tuple[int, float] | None = None  # rows that no listing has shown, and since
         self.rows = self.errors = 0  # those given to the output
         self.lost = ""  # why the last task failed that had kept rows
 
     def run(self, todo: DataFrame, show: Callable[[int, int], None]) -> None:
         function = self._output.function
+        self._driver.write(f"{self._folder}/started", b"")  # tasks look for the folder
         with self._driver.view(function.flagged(todo)) as view:
             self._driver.ask(
                 "start",
@@ -54,18 +53,14 @@ class Pass:
             )
             committer = ThreadPoolExecutor(1)
             try:
-                kept = self._watch(committer, show)
+                self._watch(committer, show)
             except BaseException:
                 with contextlib.suppress(Exception):  # it must not hide the cause
                     self._end(committer)
                 raise
             self._end(committer)
-        if self.rows < kept and not self.rows:
-            raise self._not_shared()
 
-    def _watch(self, committer: ThreadPoolExecutor, show: Callable[[int, int], None]) -> int:
-        """Until the job ends. Gives the rows that its tasks kept."""
-        # Files are committed soon, since a resume discards pieces. A table's commit costs more.
+    def _watch(self, committer: ThreadPoolExecutor, show: Callable[[int, int], None]) -> None:
         interval = self._seconds if self._output.commits_by_job else self._seconds / 4
         commit: Future[None] = committer.submit(lambda: None)
         due, pause = 0.0, 0.02
@@ -77,13 +72,12 @@ class Pass:
             if status["error"]:
                 raise failure(status["error"])
             if not status["running"]:
-                commit.result()
-                return int(status["kept"])
+                return commit.result()
             if commit.done():
                 commit.result()
                 if status["kept"] > self.rows and time.monotonic() >= due:
                     due = time.monotonic() + interval
-                    commit = committer.submit(self._commit, status["kept"])
+                    commit = committer.submit(self._commit)
             time.sleep(pause := min(pause * 1.5, _POLL_SECONDS))
 
     def _note_loss(self, text: str) -> None:
@@ -98,24 +92,13 @@ class Pass:
             self._driver.ask("end", name=self._name)
         finally:
             committer.shutdown()
-        self._commit(0)
+        self._commit(last=True)
 
-    def _commit(self, kept: int) -> None:
+    def _commit(self, last: bool = False) -> None:
         pieces = [p for p in self._workspace.pieces_in(self._folder) if p.path not in self._given]
-        # Before the commit: if that fails, nobody knows which of them the output has.
-        self._given.update(piece.path for piece in pieces)
-        self.rows += sum(piece.rows for piece in pieces)
-        self.errors += sum(piece.errors for piece in pieces)
-        if pieces:
+        if pieces and (last or self._output.is_worth_a_commit(pieces)):
+            # Before the commit: if that fails, nobody knows which of them the output has.
+            self._given.update(piece.path for piece in pieces)
+            self.rows += sum(piece.rows for piece in pieces)
+            self.errors += sum(piece.errors for piece in pieces)
             self._output.commit(self._workspace, pieces)
-        if self._unseen is None or self.rows >= self._unseen[0]:
-            self._unseen = (kept, time.monotonic())
-        elif time.monotonic() - self._unseen[1] > _UNSEEN_SECONDS:
-            raise self._not_shared()
-
-    def _not_shared(self) -> OutputError:
-        self._workspace.change("qualify", self._folder)  # a writer that took over deletes pieces
-        return OutputError(
-            f"Tasks wrote rows in {self._folder}, and the driver does not find them. Name an "
-            "output that all hosts share, such as one on HDFS or S3."
-        )

@@ -117,9 +117,11 @@ class _Call:
         self._written = self._failed = 0
 
     def write(self, rows: DataFrame, retry_errors: bool, shown: bool) -> WriteSummary:
-        self._output.begin(self._workspace)
+        for output in self._output, self._retried():
+            output.take_leftovers(self._workspace)
         self._replace_failed_rows()
         census = self._census(rows, self._output)
+        self._output.begin(self._workspace)
         retried = census.failed if retry_errors else 0
         skipped = census.total - census.missing - retried
         self._progress = Progress(census.total, skipped, shown)
@@ -135,8 +137,7 @@ class _Call:
         """The new rows gather in an output of their own, so that each is tried once."""
         failed = self._output.rows().where(self._has_error)
         again = self._key.among(rows, failed, census.failed, census, self._slots())
-        (retried := self._retried()).begin(self._workspace)
-        self._fill(retried, again, census._replace(missing=census.failed, stored=0))
+        self._fill(self._retried(), again, census._replace(missing=census.failed, stored=0))
         self._replace_failed_rows()
 
     def _fill(self, output: Output, rows: DataFrame, census: Census) -> None:
@@ -167,7 +168,7 @@ class _Call:
         return self._key.census(rows, output.rows(), self._has_error)
 
     def _retried(self) -> Output:
-        return Files(self._output.driver, self._output.function, self._workspace.retried)
+        return Files(self._output.driver, self._output.function, self._workspace.retried, "again")
 
     def _replace_failed_rows(self) -> None:
         """Also with those that a killed call had scored again."""

@@ -1,8 +1,8 @@
 """A Delta or Iceberg table as an output. Each commit is one of the table's own transactions."""
 
-import math
 import re
 import uuid
+from collections.abc import Sequence
 
 from pyspark.sql import DataFrame
 
@@ -12,12 +12,12 @@ from spark_gpu_bind.errors import OutputError, SettingError
 from spark_gpu_bind.spark.java import without_java_trace
 from spark_gpu_bind.writing.driver import Driver
 from spark_gpu_bind.writing.function import Function
-from spark_gpu_bind.writing.output import Output
+from spark_gpu_bind.writing.output import Output, files_for
 from spark_gpu_bind.writing.record import column_conflict
 from spark_gpu_bind.writing.workspace import HIDDEN, Piece, Workspace
 
 log = logs.logger(__name__)
-_FILE_BYTES, _SMALL_BYTES = 256 << 20, 32 << 20
+_SMALL_BYTES = 32 << 20
 _SMALL_FILES_MEANWHILE, _SMALL_FILES_AT_THE_END = 100, 5
 _WORK_DIR = "spark_gpu_bind.work_dir"
 _PART = r"`(?:[^`]|``)+`|[\w-]+"
@@ -103,23 +103,22 @@ class Table(Output):
         return self.driver.spark.table(self.name)
 
     def begin(self, workspace: Workspace) -> None:
-        """Pieces may have waited long for a free slot, so they are not scored again."""
-        if pieces := workspace.leftovers(workspace.record):
-            rows = self.read(piece.path for piece in pieces).dropDuplicates(self.key.names)
-            self._insert(workspace, self.key.matched(rows, "anti", self.rows()), pieces)
+        """It was created with them."""
+
+    def is_worth_a_commit(self, pieces: list[Piece]) -> bool:
+        return True  # small files are merged later
+
+    def append(self, workspace: Workspace, rows: DataFrame, spent: Sequence[str] = ()) -> None:
+        with self.driver.view(rows.select(*map(column, self._order))) as view:
+            text = f"INSERT INTO {self.name} SELECT * FROM {view}"
+            workspace.change("sql", workspace.folder, text=text, pieces=spent)
 
     def commit(self, workspace: Workspace, pieces: list[Piece]) -> None:
-        self._insert(workspace, self.read(piece.path for piece in pieces), pieces)
+        size, paths = sum(piece.size for piece in pieces), [piece.path for piece in pieces]
+        self.append(workspace, self.read(paths).coalesce(files_for(size)), paths)
+        self._small_files += size < _SMALL_BYTES
         if self._small_files >= _SMALL_FILES_MEANWHILE:
             self._compact(workspace)
-
-    def _insert(self, workspace: Workspace, rows: DataFrame, pieces: list[Piece]) -> None:
-        size = sum(piece.size for piece in pieces)
-        rows = rows.select(*map(column, self._order)).coalesce(math.ceil(size / _FILE_BYTES))
-        with self.driver.view(rows) as view:
-            text, paths = f"INSERT INTO {self.name} SELECT * FROM {view}", [p.path for p in pieces]
-            workspace.change("sql", workspace.folder, text=text, pieces=paths)
-        self._small_files += size < _SMALL_BYTES
 
     def replace(self, workspace: Workspace, rows: DataFrame) -> None:
         with self.driver.view(rows) as view:

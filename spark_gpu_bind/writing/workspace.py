@@ -6,7 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn
 
 from spark_gpu_bind.errors import OutputError
 from spark_gpu_bind.storage.claims import CLAIM, claimed
@@ -16,6 +16,8 @@ from spark_gpu_bind.writing.record import Record
 HIDDEN = "_spark_gpu_bind"  # readers, VACUUM and remove_orphan_files all pass over such a name
 _RECORD = "record.json"
 _PIECE = re.compile(r"\d+-\d+-(?P<rows>\d+)-(?P<errors>\d+)\.piece")  # from PieceWriter.java
+# The next call takes a folder's rows as new ones, or in the place of failed ones, or not at all.
+Kind = Literal["rows", "again", "draft"]
 
 
 class Piece(NamedTuple):
@@ -52,7 +54,7 @@ class Workspace:
         )
         return reply
 
-    def new_folder(self, kind: str) -> str:
+    def new_folder(self, kind: Kind) -> str:
         return f"{self.folder}/{kind}-{self.record.digest}-{uuid.uuid4().hex}"
 
     def pieces_in(self, folder: str) -> list[Piece]:
@@ -62,10 +64,19 @@ class Workspace:
             if (found := _PIECE.fullmatch(name))
         ]
 
-    def leftovers(self, record: Record) -> list[Piece]:
-        """What passes left for a table. Some of their rows may be in it already."""
-        folders = [n for n in self._names() if n.startswith(f"table-{record.digest}-")]
-        return [piece for name in folders for piece in self.pieces_in(f"{self.folder}/{name}")]
+    def leftovers(self, kind: Kind, record: Record) -> dict[str, int]:
+        """The whole files that earlier calls left, and their sizes. Rows in them may be repeats."""
+        folders = [
+            f"{self.folder}/{n}" for n in self._names() if n.startswith(f"{kind}-{record.digest}")
+        ]
+        sizes = {}
+        while folders:
+            for name, entry in self.driver.entries(folder := folders.pop()).items():
+                if entry.size < 0 and "=" in name:  # from Spark's writer, which has committed it
+                    folders.append(f"{folder}/{name}")
+                elif name.endswith((".piece", ".parquet")):
+                    sizes[f"{folder}/{name}"] = entry.size
+        return sizes
 
     def clear(self) -> None:
         for name in self._names():
@@ -73,7 +84,7 @@ class Workspace:
 
     def _names(self) -> list[str]:
         names = self.driver.names(self.folder)
-        return [n for n in names if re.match(r"(table|files|draft|retried)-[0-9a-f]{16}", n)]
+        return [n for n in names if re.match(r"(rows|again|draft|retried)-[0-9a-f]{16}", n)]
 
     def stored_record(self) -> Record | None:
         data = self.driver.read(path := f"{self.folder}/{_RECORD}")

@@ -69,6 +69,12 @@ XGBClassifier(workers=2, device="cpu", n_estimators=5).fit(table).save(path := t
 scored = XGBModel.load(path).transform(table).collect()
 seen["classes"] = [[row.kind, row.prediction, float(row.probability[1])] for row in scored]
 seen["audited"] = sgb.audit(spark).to_dict()["scorers"][-1]
+out, seen["resumed"] = tempfile.mkdtemp(), []
+for count, scorer in (3, invert), (5, score):
+    function = lambda todo: scorer.with_column(todo, "y", "id", error_col="error")
+    done = sgb.write_resumable(spark.range(count), function, out, key="id", retry_errors=True)
+    seen["resumed"].append([done.written, done.skipped, done.failed])
+seen["resumed"].append(sorted(spark.read.parquet(out).collect()))
 try:
     seen["too many"] = sgb.run(lambda ctx: None, workers=3, wait_for_slots=2)
 except sgb.GpuBindError as error:
@@ -135,6 +141,11 @@ def test_a_fitted_saved_and_loaded_model_scores_each_row(seen):
     expected = sorted([[str(n), ("even", "odd")[n % 2]] for n in range(4)] * 50)
     assert sorted(row[:2] for row in seen["classes"]) == expected
     assert all(abs(odd - int(kind) % 2) < 0.2 for kind, _, odd in seen["classes"])
+
+
+def test_a_write_resumes_and_retries_its_errors(seen):
+    rows = [[n, y, None] for n, y in enumerate([0, 1, 0, 6, 8])]
+    assert seen["resumed"] == [[3, 0, 1], [3, 2, 0], rows]
 
 
 def test_too_many_workers_are_refused(seen):

@@ -41,10 +41,10 @@ def seen_in(output):
 
 
 def check_resuming(host, uri):
-    """The job asserts what was stored. Many commits gave one file, and large pieces their own."""
+    """The job asserts what was stored. Many commits give few files, and large pieces their own."""
     job = [SPARK / "bin/spark-submit", "--master", "local[2]", JOB.with_name("resumed.py"), uri]
     files = seen_in(host.run(*job, PYTHONPATH=ROOT / "tests"))
-    assert (files["check_a_reader_meanwhile"], files["check_large_pieces"]) == (1, 3)
+    assert files["check_a_hundred_commits"] < 20 and files["check_large_pieces"] == 3
 
 
 def check_binding(seen, uuids):

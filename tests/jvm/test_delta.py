@@ -1,7 +1,5 @@
 """Delta as an output. And its DELETE, UPDATE and MERGE, whose queries could each take a sample."""
 
-from pathlib import Path
-
 import pytest
 import resuming
 from clusters.downloads import delta_jars
@@ -74,14 +72,11 @@ def target(spark, tmp_path):
     return resuming.Target(spark, lambda: read(path), path=path, format="delta")
 
 
-@pytest.mark.parametrize("check", resuming.CHECKS)
+@pytest.mark.parametrize(
+    "check", [*resuming.CHECKS[1:], resuming.check_pieces_that_a_killed_driver_left]
+)
 def test_a_table_is_resumed(target, model, check):
     check(target, model)
-
-
-def test_a_table_takes_what_a_killed_driver_left(target, model):
-    work_dir = Path(target.where["path"], "_spark_gpu_bind")
-    resuming.check_pieces_that_a_killed_driver_left(target, model, work_dir)
 
 
 def test_many_commits_end_as_one_file(target, model):
@@ -91,7 +86,9 @@ def test_many_commits_end_as_one_file(target, model):
 
 
 def test_a_named_table_may_be_made_beforehand_and_have_its_work_elsewhere(spark, model, tmp_path):
-    spark.sql("create table made (y long, error string, id long) using delta partitioned by (error)")
+    spark.sql(
+        "create table made (y long, error string, id long) using delta partitioned by (error)"
+    )
     target = resuming.Target(spark, lambda: spark.table("made"), table="default.`made`")
     with pytest.raises(OutputError, match="'error' is string there and absent here"):
         target.write(3, model.strict)

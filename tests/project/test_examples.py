@@ -22,6 +22,13 @@ def test_embeddings(spark):
     assert first @ same_words == pytest.approx(1) and first @ other < 0.9
 
 
+def test_resumable_scoring(spark, tmp_path):
+    main = example("resumable_scoring").main
+    summaries = [main(spark, tmp_path / "out", rows, device="cpu") for rows in (200, 250)]
+    assert [(each.written, each.skipped) for each in summaries] == [(200, 0), (50, 200)]
+    assert spark.read.parquet(str(tmp_path / "out")).where("risk is not null").count() == 250
+
+
 def test_cupy_threads(spark):
     def on_own_gpu(_):  # the simulator cannot compute; the hardware tests run the CuPy
         return touch_gpu() == sgb.assignment().device.uuid

@@ -254,7 +254,10 @@ def shifted(batches):
         (lambda t: t.select("id", F.explode(F.array("id", "id")).alias("y")), "its Generate"),
         (lambda t: doubled(t).union(doubled(t)), "its Union"),
         (lambda t: doubled(t.sparkSession.range(9)), "not made from its argument"),
-        (lambda t: t.withColumn("y", F.udf(lambda n: n, "long")("id")).orderBy("y"), "would hold back"),
+        (
+            lambda t: t.withColumn("y", F.udf(lambda n: n, "long")("id")).orderBy("y"),
+            "would hold back",
+        ),
         (lambda t: doubled(t).select("id", "y", "y"), "2 columns are named 'y'"),
         (lambda t: doubled(t.mapInArrow(twice, "id long")), "a key twice"),
         (lambda t: doubled(t.mapInArrow(all_but_one, "id long")), "no row for 1 of"),

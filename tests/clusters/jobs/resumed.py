@@ -13,7 +13,8 @@ import spark_gpu_bind as sgb
 builder = SparkSession.builder.config("spark.sql.execution.arrow.maxRecordsPerBatch", 20)
 spark = sgb.configure(builder).getOrCreate()
 files = {}
-for check in [*resuming.CHECKS[1:], resuming.check_a_reader_meanwhile, resuming.check_large_pieces]:
+checks = [*resuming.CHECKS[1:], resuming.check_pieces_that_a_killed_driver_left]
+for check in [*checks, resuming.check_large_pieces, resuming.check_a_hundred_commits]:
     path = f"{sys.argv[1]}/{check.__name__}"
     target = resuming.Target(spark, lambda path=path: spark.read.parquet(path), path=path)
     check(target, resuming.Model(Path(tempfile.mkdtemp())))

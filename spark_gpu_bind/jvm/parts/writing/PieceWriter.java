@@ -51,6 +51,10 @@ final class PieceWriter extends Thread {
   }
 
   void perform(Partition partition) throws Throwable {
+    Path folder = new Path(job.terms.folder);
+    if ("file".equals(folder.toUri().getScheme()) && !new java.io.File(folder.toUri().getPath()).exists()) throw new IOException(
+        "\nspark_gpu_bind.errors.OutputError: The executor " + SparkEnv.get().executorId() + " does not find " + folder
+        + ", which the driver made. Name an output that all hosts share, such as one on HDFS or S3.");
     if (report(false)) write(job.rows.iterator(partition, task));
     while (displaced && Pass.WAIT.equals(verdict(false)) && !task.isInterrupted()) Thread.sleep(REPORT_MILLIS);
   }
@@ -165,7 +169,7 @@ final class PieceWriter extends Thread {
 
   static final class Terms implements Serializable {
     final StructType columns;
-    private final String folder;
+    final String folder;
     private final OutputWriterFactory writers;
     private final Broadcast settings;
 

@@ -79,8 +79,9 @@ final class Store {
     ExecutorService movers = Executors.newFixedThreadPool(MOVES_AT_ONCE); // on an object store, each is a copy
     List moves = new ArrayList();
     try {
+      system.mkdirs(path);
       GrowingFile file = null;
-      Path target = open == null || !replacesAtOnce() ? null : new Path(path, open), drafts = null;
+      Path target = open == null ? null : new Path(path, open), drafts = null;
       boolean changed = false;
       for (Object each : new ArrayList(pieces)) {
         final Path piece = new Path((String) each);
@@ -126,7 +127,6 @@ final class Store {
   }
 
   private void replace(Path source, Path target) throws IOException {
-    if (!uploadsAtOnce()) system.mkdirs(target.getParent());
     if (system instanceof RawLocalFileSystem) {
       system.delete(new Path(target.getParent(), "." + target.getName() + ".crc"), false); // a copy by Hadoop has one
       File from = ((RawLocalFileSystem) system).pathToFile(source), to = ((RawLocalFileSystem) system).pathToFile(target);
@@ -155,9 +155,5 @@ final class Store {
 
   private boolean uploadsAtOnce() throws IOException {
     return system.hasPathCapability(path, CommonPathCapabilities.ABORTABLE_STREAM); // as S3A does
-  }
-
-  private boolean replacesAtOnce() throws IOException {
-    return system instanceof RawLocalFileSystem || "hdfs".equals(path.toUri().getScheme()) || uploadsAtOnce();
   }
 }
