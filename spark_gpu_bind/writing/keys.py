@@ -16,6 +16,7 @@ from spark_gpu_bind.writing.driver import unique_name
 _BROADCAST_BYTES = 32 << 20
 _BYTES_IN_A_HASH_TABLE = 48  # for each key, beside its own
 _ROWS_WORTH_A_TASK = 10_000
+_HASHED_AS_COMPARED = ("smallint", "int", "bigint", "string", "binary", "date")
 
 
 class Census(NamedTuple):
@@ -72,10 +73,13 @@ class Key:
 
     def census(self, rows: DataFrame, stored: DataFrame, has_error: Column) -> Census:
         """One pass over the keys of both. It refuses those that are null or repeated."""
+        null = functools.reduce(operator.or_, map(F.isnull, self._aliases))
+        if stored.select().isEmpty() and (total := self._count_if_sound(rows, null)):
+            return Census(total, missing=total, failed=0, stored=0, key_bytes=0)
         wanted = self._of(rows, F.lit(1).alias("w"), F.lit(0).alias("s"), F.lit(0).alias("f"))
         held = self._of(stored, F.lit(0), F.lit(1), has_error.cast("int"))
-        counts = wanted.union(held).groupBy(*self._aliases).agg(*(F.sum(n).alias(n) for n in "wsf"))
-        null = functools.reduce(operator.or_, map(F.isnull, self._aliases))
+        both = wanted.union(held).repartition(*self._aliases)  # grouping first would save no row
+        counts = both.groupBy(*self._aliases).agg(*(F.sum(n).alias(n) for n in "wsf"))
         shown = F.concat_ws(", ", *(F.col(a).cast("string") for a in self._aliases)).substr(1, 200)
         lengths = [
             F.lit(8)
@@ -111,6 +115,15 @@ class Key:
                 "the rows that were added to it from elsewhere, or name a new output."
             )
         return Census(*(seen[field] or 0 for field in Census._fields))
+
+    def _count_if_sound(self, rows: DataFrame, null: Column) -> int:
+        """Distinct hashes prove that the keys are, in half the time. It gives 0 if in doubt."""
+        if any(field.dataType.simpleString() not in _HASHED_AS_COMPARED for field in self.fields):
+            return 0
+        hashes = self._of(rows).select(F.when(~null, F.xxhash64(*self._aliases)).alias("hash"))
+        counts = hashes.repartition("hash").groupBy("hash").count()
+        ((total, distinct),) = counts.agg(F.sum("count"), F.count("hash")).collect()
+        return int(total) if total == distinct else 0
 
     def missing(self, rows: DataFrame, stored: DataFrame, census: Census, slots: int) -> DataFrame:
         """Whole rows are shuffled only if they are few, or if neither set of keys is small."""
