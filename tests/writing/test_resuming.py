@@ -5,9 +5,11 @@ import io
 import re
 import shutil
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from harness import eventually, setting_of
@@ -18,12 +20,13 @@ import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import DataError, OutputError, ScoringError, SettingError
 from spark_gpu_bind.testing import simulated_cluster
 from spark_gpu_bind.writing import keys, resumable
+from spark_gpu_bind.writing.record import Record
 from spark_gpu_bind.xgboost import XGBClassifier
 
 
 @pytest.fixture(scope="module")
 def spark():
-    conf = {"spark.sql.execution.arrow.maxRecordsPerBatch": 20, "spark.sql.shuffle.partitions": 6}
+    conf = {"spark.sql.shuffle.partitions": 6}
     with simulated_cluster(1, master="local[2,2]", conf=conf) as cluster:
         yield cluster.spark
 
@@ -74,6 +77,27 @@ def test_many_commits_leave_one_file_and_load_the_model_once(spark, target, mode
     assert sorted(pq.read_table(out)["id"].to_pylist()) == list(range(500))
     assert ((model.folder / "loads").read_text(), read.value) == ("x", 500)
     assert set(files_in(out)) == {file, out / "_spark_gpu_bind/record.json"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"direct_read": False}, {"shared": True, "prepare": list}, {"shared": True, "concurrency": 2}],
+    ids=str,
+)
+def test_rows_are_committed_long_before_sparks_batch_is_scored(target, tmp_path, options):
+    check_a_reader_meanwhile(target, Model(tmp_path, **options))
+
+
+def test_format_1_is_resumed(target, out):
+    (out / "_spark_gpu_bind").mkdir(parents=True)
+    record = (
+        '{"format": 1, "key": ["id"], "version": "a", "columns": {"id": "bigint", "y": "bigint"}}'
+    )
+    (out / "_spark_gpu_bind/record.json").write_text(record)
+    pq.write_table(pa.table({"id": [1], "y": [7]}), out / f"part-{uuid.uuid4()}.parquet")
+    target.write(3, doubled, version="a")
+    assert target.stored() == {0: 0, 1: 7, 2: 4}
+    assert Record.parse(record.encode(), "").digest == "694a31859be7d0c2"  # names its leftovers
 
 
 def test_a_task_that_dies_after_a_commit_loses_only_what_it_had_not_kept(spark, target, model):
@@ -145,7 +169,7 @@ def test_a_path_is_not_a_pattern_and_columns_may_come_in_another_order(spark, tm
 
 
 def test_an_empty_input_leaves_a_table_with_the_columns(target):
-    assert target.write(0, doubled) == sgb.WriteSummary(0, 0, 0, 0)
+    assert target.write(0, doubled, progress=True) == sgb.WriteSummary(0, 0, 0, 0)
     assert (target.read().columns, target.stored()) == (["id", "y"], {})
 
 
