@@ -24,7 +24,7 @@ class Progress:
             initial=skipped,
             unit=" rows",
             smoothing=0,
-            dynamic_ncols=True,
+            nrows=24,  # a terminal that reports no size would hide the bar
             bar_format="{l_bar}{bar}| " + _FIGURES,
             disable=not (shown and on_terminal),
         )

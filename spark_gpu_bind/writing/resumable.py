@@ -93,7 +93,7 @@ def write_resumable(
     if not isinstance(version, str | int | None):
         raise SettingError(f"version is {version!r}; give the model's name as text.")
     if getattr(df, "isStreaming", True) is not False:
-        raise DataError("Give a Spark DataFrame that is not a stream. For one, use foreachBatch.")
+        raise DataError("df must be a Spark DataFrame, and not a stream. Use spark.read.")
     driver = Driver(df.sparkSession)
     scoring = Function(driver, function, df, Key(df, key), error_col)
     if retry_errors and not scoring.errors:
