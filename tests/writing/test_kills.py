@@ -36,7 +36,7 @@ folder, start, jars = os.environ["FOLDER"], int(os.environ["START"]), os.environ
 
 def model(ids):
     if not os.path.exists(f"{folder}/hurry"):
-        time.sleep(0.1)
+        time.sleep(0.2)
     answers = np.random.default_rng().integers(0, 1 << 60, len(ids))
     with open(f"{folder}/answers/{os.getpid()}", "a") as notes:
         notes.write("".join(f"{n} {y}\\n" for n, y in zip(ids, answers)))
@@ -103,8 +103,9 @@ class Job:
         return sorted(pid for pid in found if self.python.pid in processes.lineage(pid))
 
     def jvm(self):
-        (pid,) = [p for p in self.pids("other") if "pyspark-shell" in processes.command_line(p)]
-        return pid
+        """A child that it is about to start has the same command line."""
+        found = [p for p in self.pids("other") if "pyspark-shell" in processes.command_line(p)]
+        return min(found, key=lambda pid: len(list(processes.lineage(pid))))
 
     def sizes(self, pattern):
         sizes = {}
