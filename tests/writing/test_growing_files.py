@@ -72,3 +72,12 @@ def test_pieces_with_other_columns_start_another_file(spark, tmp_path):
     pieces = [str(file) for file in tmp_path.glob("[ab]/part-*")]
     Driver(spark).ask("publish", path=str(tmp_path / "out"), pieces=pieces, open=None)
     assert sorted(pq.read_schema(file).names for file in tmp_path.glob("out/*")) == [["a"], ["b"]]
+
+
+def test_a_filter_does_not_take_one_pieces_index_for_anothers(spark, tmp_path):
+    """The pieces have the same layout, so the second's old offsets lead to the first's indexes."""
+    plain = {"compression": "none", "parquet.enable.dictionary": False}
+    spark.range(0, 200, 1, 2).write.options(**plain).parquet(str(tmp_path / "pieces"))
+    pieces = sorted(map(str, tmp_path.glob("pieces/part-*")))
+    Driver(spark).ask("publish", path=(out := str(tmp_path / "out")), pieces=pieces, open=None)
+    assert spark.read.parquet(out).where("id = 150").collect() == [(150,)]
