@@ -176,10 +176,13 @@ def check_commits_within_a_partition(target, model):
     kept = target.stored()
     assert early.items() <= kept.items()
     model.will_not("refuse", 750)
-    model.answers()
-    assert target.write(rows, model.strict) == sgb.WriteSummary(800 - len(kept), len(kept), 0, 0)
-    assert (rest := last_answers(model.answers())).keys().isdisjoint(kept)
-    assert target.stored() == kept | rest
+    first = model.answers()
+    summary, rest = target.write(rows, model.strict), last_answers(model.answers())
+    # A piece that was being closed as the job failed may be skipped too.
+    assert summary == sgb.WriteSummary(len(rest), 800 - len(rest), 0, 0)
+    stored = target.stored()
+    assert rest.keys().isdisjoint(kept) and (kept | rest).items() <= stored.items()
+    assert len(stored) == 800 and all(stored[n] in first[n] for n in stored.keys() - rest.keys())
 
 
 def check_a_hundred_commits(target, _):
