@@ -6,7 +6,6 @@ import time
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from spark_gpu_bind.data.columns import column
 from spark_gpu_bind.errors import OutputError
 from spark_gpu_bind.writing.driver import Driver, unique_name
 from spark_gpu_bind.writing.function import Function
@@ -90,10 +89,7 @@ class Files(Output):
         """A row stays with its file's others, so that one file is swapped for one."""
         file, drafts = unique_name(), workspace.new_folder(self.kind_of_pieces)
         file_name = F.substring_index(F.input_file_name(), "/", -1).alias(file)
-        keys = {name: unique_name() for name in self.key.names}
-        places = self.rows().select(*(column(n).alias(a) for n, a in keys.items()), file_name)
-        placed = rows.join(places, [column(n) == F.col(a) for n, a in keys.items()])
-        placed = placed.drop(*keys.values())
+        placed = self.key.with_value(rows, self.rows(), file_name)
         if not (names := [name for (name,) in placed.select(file).distinct().collect()]):
             return
         beside = self.read(f"{self.name}/{name}" for name in names).select("*", file_name)

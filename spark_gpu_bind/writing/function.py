@@ -14,6 +14,10 @@ from spark_gpu_bind.writing.driver import Driver, unique_name
 from spark_gpu_bind.writing.keys import Key
 
 
+def _types_in(schema: StructType) -> dict[str, str]:
+    return {field.name: field.dataType.simpleString() for field in schema}
+
+
 class Function:
     """It is first applied to the whole input, which plans a query and scores nothing."""
 
@@ -46,7 +50,7 @@ class Function:
 
     @property
     def types(self) -> dict[str, str]:
-        return {field.name: field.dataType.simpleString() for field in self.schema}
+        return _types_in(self.schema)
 
     @property
     def has_error(self) -> Column:
@@ -61,7 +65,7 @@ class Function:
     def flagged(self, todo: DataFrame) -> DataFrame:
         """As PieceWriter.java takes rows: the last column says whether a row has an error."""
         scored = self._whole if todo is self._rows else self._applied(todo)
-        if {field.name: field.dataType.simpleString() for field in scored.schema} != self.types:
+        if _types_in(scored.schema) != self.types:
             raise DataError("The function gives other columns at each call. Give the same ones.")
         return scored.select(*map(column, self.schema.names), self.has_error.alias(unique_name()))
 

@@ -67,9 +67,14 @@ class Key:
         hint: Literal["broadcast", "merge"] = "merge",
     ) -> DataFrame:
         """The rows whose key is, or is not, among the others'."""
-        aliases = {name: unique_name() for name in self.names}
-        keys = others.select(*(column(name).alias(alias) for name, alias in aliases.items()))
-        return rows.join(keys.hint(hint), [column(n) == F.col(a) for n, a in aliases.items()], how)
+        return rows.join(self._of(others).hint(hint), self._is_equal(), how)
+
+    def with_value(self, rows: DataFrame, others: DataFrame, value: Column) -> DataFrame:
+        """The rows whose key is among the others', each with a value of its match."""
+        return rows.join(self._of(others, value), self._is_equal()).drop(*self._aliases)
+
+    def _is_equal(self) -> list[Column]:
+        return [column(n) == F.col(a) for n, a in zip(self.names, self._aliases, strict=True)]
 
     def census(self, rows: DataFrame, stored: DataFrame, has_error: Column) -> Census:
         """One pass over the keys of both. It refuses those that are null or repeated."""
