@@ -5,10 +5,12 @@ import hashlib
 import os
 import shutil
 import subprocess
+import urllib.request
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "spark-gpu-bind-tests")
 _COPY = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
+_CENTRAL = "https://repo.maven.apache.org/maven2"
 _POM = """<project><modelVersion>4.0.0</modelVersion>
 <groupId>tests</groupId><artifactId>jars</artifactId><version>1</version>
 <dependencies>{}</dependencies></project>"""
@@ -43,7 +45,15 @@ def maven_jars(*coordinates, without=()):
         options = ["-DincludeScope=runtime", f"-DoutputDirectory={folder}"]
         subprocess.run(["mvn", "--batch-mode", "--quiet", _COPY, *options], cwd=folder, check=True)
 
-    return sorted(_fetched("maven", (coordinates, tuple(without)), fetch).glob("*.jar"))
+    def fetch_alone(folder):  # Maven would want a parent POM that spark-rapids does not publish
+        folder.mkdir()
+        for group, artifact, version in (name.split(":") for name in coordinates):
+            jar = f"{artifact}-{version}.jar"
+            url = f"{_CENTRAL}/{group.replace('.', '/')}/{artifact}/{version}/{jar}"
+            urllib.request.urlretrieve(url, folder / jar)
+
+    way = fetch_alone if "*:*" in without else fetch
+    return sorted(_fetched("maven", (coordinates, tuple(without)), way).glob("*.jar"))
 
 
 def delta_jars():
