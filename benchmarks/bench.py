@@ -42,7 +42,10 @@ class Bench(contextlib.ExitStack):
     @property
     def spark(self):
         """One session for us and the peers, which also get the hook's warm workers."""
-        self._spark = self._spark or self.enter_context(self.cluster(self.options.slots))
+        return self._spark or self.start_spark()
+
+    def start_spark(self, conf=None):
+        self._spark = self.enter_context(self.cluster(self.options.slots, conf))
         return self._spark
 
     def stop_spark(self):

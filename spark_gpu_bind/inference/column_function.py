@@ -29,7 +29,8 @@ from spark_gpu_bind.jvm.java_parts import Part
 from spark_gpu_bind.spark import pandas_bypass, result_stream
 
 # jvm/parts/common/Mark.java knows a scorer by this text, and writes the route that follows it.
-_MARK, _UNPLANNED, _ARROW, _MAPPED = "spark_gpu_bind_scorer:", "?", "A", "M"
+_MARK, _UNPLANNED, _ARROW = "spark_gpu_bind_scorer:", "?", "A"
+_MAPPED_ROUTES = {"M": lanes.with_rows, "C": lanes.with_columns}
 _NODE_LENGTH, _NAME_LENGTH = 36, 64  # the mark ends with these two
 _MOST_INLINE_BYTES = 512 << 10  # from 1 MiB, Spark would broadcast the whole pickle, mark and all
 _NATIVE = hasattr(F, "arrow_udf")  # from Spark 4.1
@@ -113,14 +114,14 @@ class _Job:
                 "This scorer's column was made for another Spark session, so this one might score "
                 "a row twice. Use with_column or register, or make the column with this one active."
             )
-        mapped = self.route == _MAPPED
+        mapped = _MAPPED_ROUTES.get(self.route)
         log.debug("The task's rows take the %s route.", "mapped" if mapped else "Arrow")
         rows = (list(each) if isinstance(each, tuple) else [each] for each in inputs)
         source = rows if _NATIVE else pandas_bypass.from_spark(inputs)
         start = shared_runner if self.shared else LocalRunner
         runner = start(self.scorer, self.on_gpu, self.may_lease)
         loop = Loop(self.scorer, runner, Counters.of_this_task(self.node))
-        for results in loop.score(lanes.with_rows(source) if mapped else source):
+        for results in loop.score(mapped(source) if mapped else source):
             yield results if _NATIVE else pandas_bypass.to_spark(results)
 
 

@@ -28,6 +28,7 @@ class Part(enum.Enum):
     ONCE = "ScoreOnce"
     LANES = "Lanes"
     PACKING = "Packing"
+    COLUMNS = "Columns"
     MERGING = "Merging"
     COUNTING = "Counting"
     BLOCKS = "Blocks"
@@ -35,12 +36,12 @@ class Part(enum.Enum):
     WRITING = "Writing"
 
 
-_RULES = (Part.ONCE, Part.LANES, Part.PACKING, Part.MERGING, Part.COUNTING)
+_RULES = (Part.ONCE, Part.LANES, Part.PACKING, Part.COLUMNS, Part.MERGING, Part.COUNTING)
 _lock = threading.RLock()
 _obstacles: weakref.WeakKeyDictionary[SparkSession, dict[Part, str]] = weakref.WeakKeyDictionary()
 _topics: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 _have_jar: weakref.WeakSet[object] = weakref.WeakSet()
-_built: list[tuple[Path, dict[Part, str]]] = []
+_built: dict[bool, tuple[Path, dict[Part, str]]] = {}  # without and with Part.COLUMNS
 
 
 def obstacle(spark: SparkSession, part: Part) -> str:
@@ -66,6 +67,8 @@ def load_route(spark: SparkSession, part: Part) -> bool:
             warn_of_arrow_route(f"its Java could not be loaded ({cause})")
         return False
     load_rules(spark, Part.PACKING, "Spark builds arrays of features itself, which is slower")
+    if _has_columnar_engine(spark):
+        load_rules(spark, Part.COLUMNS, "Columns become rows on their way to Python")
     return True
 
 
@@ -86,6 +89,11 @@ def warn_of_arrow_route(cause: str) -> None:
     )
 
 
+def _has_columnar_engine(spark: SparkSession) -> bool:
+    extensions = str(spark.conf.get("spark.sql.extensions", None))  # where each plugin adds itself
+    return "com.nvidia.spark.rapids." in extensions or "org.apache.comet." in extensions
+
+
 def _is_off(part: Part) -> bool:
     return part in _RULES and not settings.load().planner_rules
 
@@ -100,9 +108,10 @@ def _is_first_time(owner: object, topic: str) -> bool:
 def _try_to_load(spark: SparkSession, part: Part) -> str:
     connect = is_connect(spark)
     try:
-        if not _built:
-            _built.append(_build(compiler.in_new_jvm if connect else driver_jvm.compile_in_driver))
-        jar, left_out = _built[0]
+        if (with_columns := _has_columnar_engine(spark)) not in _built:
+            compile = compiler.in_new_jvm if connect else driver_jvm.compile_in_driver
+            _built[with_columns] = _build(compile, with_columns)
+        jar, left_out = _built[with_columns]
         if part in left_out:
             return left_out[part]
         if (owner := spark if connect else spark.sparkContext) not in _have_jar:
@@ -120,7 +129,7 @@ def _try_to_load(spark: SparkSession, part: Part) -> str:
     return ""
 
 
-def _build(compile: compiler.Compile) -> tuple[Path, dict[Part, str]]:
+def _build(compile: compiler.Compile, with_columns: bool) -> tuple[Path, dict[Part, str]]:
     """The jar, and why any part is not in it."""
     classes, left_out = [], {}
 
@@ -135,8 +144,10 @@ def _build(compile: compiler.Compile) -> tuple[Path, dict[Part, str]]:
             for part in parts if len(parts) > 1 else ():
                 attempt([part])
 
-    with ThreadPoolExecutor(2) as threads:  # the two halves take about as long
-        list(threads.map(attempt, [[Part.ONCE], [part for part in Part if part is not Part.ONCE]]))
+    apart = [Part.ONCE, Part.COLUMNS]
+    halves = [apart if with_columns else apart[:1], [part for part in Part if part not in apart]]
+    with ThreadPoolExecutor(2) as threads:  # they take about as long
+        list(threads.map(attempt, halves))
     return compiler.build_jar(classes), left_out
 
 

@@ -27,6 +27,7 @@ from spark_gpu_bind.data.sources.route import (
     shuffle_keys,
 )
 from spark_gpu_bind.data.sources.unsafe_rows import decode
+from spark_gpu_bind.data.store import deserialize
 from spark_gpu_bind.jvm.java_parts import CATALOG
 
 _MOST_THREADS = 16
@@ -72,16 +73,21 @@ def _read_blocks(cores: int, schema: pa.Schema, zone: str, batches: Batches) -> 
     with ThreadPoolExecutor(threads) as pool:
         for files in (row for batch in batches for row in batch.to_pylist()):
             for name, path in zip(files["names"], files["paths"], strict=True):
-                partition, number = map(int, name.split("_")[-2:])
-                reading = pool.submit(_read, path, schema, zone)
-                pending.append((partition << 32 | number, reading))
+                contents, _, partition, number = name.split("_")[-4:]
+                reading = pool.submit(_read, path, contents, schema, zone)
+                pending.append((int(partition) << 32 | int(number), reading))
                 yield from all_but(threads)
         yield from all_but(0)
 
 
-def _read(path: str, schema: pa.Schema, zone: str) -> pa.RecordBatch:
+def _read(path: str, contents: str, schema: pa.Schema, zone: str) -> pa.RecordBatch:
     with pa.memory_map(path) as file:
         block = file.read_buffer()
         numbers = np.frombuffer(block, np.int32)
         sizes = numbers[-2 : -2 - numbers[-1] : -1].astype(np.int64)
-        return decode(block, np.cumsum(sizes) - sizes, schema, zone)
+        starts = np.cumsum(sizes) - sizes
+        if contents == "rows":
+            return decode(block, starts, schema, zone)
+        pieces = [deserialize(block[start:]).columns for start in starts]
+        columns = [pa.concat_arrays(column) for column in zip(*pieces, strict=True)]  # a copy
+        return pa.record_batch(columns, schema.names)

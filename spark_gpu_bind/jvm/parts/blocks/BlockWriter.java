@@ -1,17 +1,14 @@
 package spark_gpu_bind;
 
-import java.lang.reflect.Method;
 import java.nio.Buffer;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.util.ArrayList;
-import java.util.Arrays;
 import java.util.List;
 import org.apache.spark.SparkEnv;
 import org.apache.spark.api.java.StorageLevels;
 import org.apache.spark.TaskContext;
 import org.apache.spark.network.buffer.*;
-import org.apache.spark.sql.catalyst.expressions.UnsafeRow;
 import org.apache.spark.storage.*;
 import org.apache.spark.unsafe.types.UTF8String;
 import org.apache.spark.util.TaskCompletionListener;
@@ -29,6 +26,7 @@ final class BlockWriter implements TaskCompletionListener {
       "Rows for a rank could not be stored. Check the free space in spark.local.dir.";
 
   private final long delivery;
+  private final String contents;
   private final TaskContext task = TaskContext.get();
   private final int blockBytes;
   private final Block[] open;
@@ -40,16 +38,17 @@ final class BlockWriter implements TaskCompletionListener {
     int count;
   }
 
-  BlockWriter(long delivery, int ranks) {
+  /** The blocks' names tell their `contents`: "rows", or "pieces" of columns, each of which stands for a row here. */
+  BlockWriter(long delivery, int ranks, String contents) {
     this.delivery = delivery;
+    this.contents = contents;
     blockBytes = Math.max(Math.min(TASK_BYTES / ranks, MOST_BYTES), LEAST_BYTES);
     open = new Block[ranks];
     task.addTaskCompletionListener(this);
   }
 
   /** The name of the block, if this row is its first; else null. */
-  synchronized UTF8String add(int rank, UnsafeRow row) {
-    int size = row.getSizeInBytes();
+  synchronized UTF8String add(int rank, byte[] row, int size) {
     if (open[rank] == null) open[rank] = new Block();
     Block block = open[rank];
     if (block.count > 0 && block.rows.remaining() < size + 4 * (block.count + 2)) store(block);
@@ -58,10 +57,10 @@ final class BlockWriter implements TaskCompletionListener {
         block.rows = ByteBuffer.allocate(Math.max(blockBytes, size + 8)).order(ByteOrder.nativeOrder());
       }
       // An attempt that fails or loses to its twin names blocks that no rank hears of.
-      String part = task.taskAttemptId() + "_" + task.partitionId() + "_" + names.size();
+      String part = contents + "_" + task.taskAttemptId() + "_" + task.partitionId() + "_" + names.size();
       names.add(block.id = new BroadcastBlockId(delivery, part));
     }
-    block.rows.put((byte[]) row.getBaseObject(), 0, size);
+    block.rows.put(row, 0, size);
     block.rows.putInt(block.rows.capacity() - 4 * (block.count + 2), size); // last row first
     return block.count++ == 0 ? UTF8String.fromString(block.id.name()) : null;
   }
@@ -73,28 +72,15 @@ final class BlockWriter implements TaskCompletionListener {
     System.arraycopy(rows.array(), rows.capacity() - ending, rows.array(), rows.position(), ending);
     ManagedBuffer bytes = new NioManagedBuffer(ByteBuffer.wrap(rows.array(), 0, rows.position() + ending));
     Object[] put = {block.id, bytes, StorageLevels.DISK_ONLY, ClassTag$.MODULE$.Byte()};
-    if (!Boolean.TRUE.equals(withDefaults(SparkEnv.get().blockManager(), "putBlockData", put))) {
-      throw new IllegalStateException(NOT_STORED);
+    Object stored;
+    try {
+      stored = Reflection.call(SparkEnv.get().blockManager(), "putBlockData", put);
+    } catch (IllegalStateException error) {
+      throw new IllegalStateException(NOT_STORED, error.getCause());
     }
+    if (!Boolean.TRUE.equals(stored)) throw new IllegalStateException(NOT_STORED);
     ((Buffer) rows).clear();
     block.count = 0;
-  }
-
-  /** Later Sparks have added parameters, whose defaults only Scala would fill in. */
-  private static Object withDefaults(Object owner, String name, Object[] given) {
-    try {
-      for (Method method : owner.getClass().getMethods()) {
-        if (!method.getName().equals(name)) continue;
-        Object[] all = Arrays.copyOf(given, method.getParameterCount());
-        for (int n = given.length; n < all.length; n++) {
-          all[n] = owner.getClass().getMethod(name + "$default$" + (n + 1)).invoke(owner);
-        }
-        return method.invoke(owner, all);
-      }
-      throw new NoSuchMethodException(name);
-    } catch (ReflectiveOperationException error) {
-      throw new IllegalStateException(NOT_STORED, error);
-    }
   }
 
   /** Runs before Spark counts the task as done, and an exception here fails it. */

@@ -3,6 +3,7 @@ package spark_gpu_bind;
 import org.apache.spark.SparkEnv;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.catalyst.expressions.UnsafeProjection;
+import org.apache.spark.sql.catalyst.expressions.UnsafeRow;
 import org.apache.spark.sql.catalyst.util.ArrayData;
 import org.apache.spark.sql.types.*;
 import org.apache.spark.unsafe.types.UTF8String;
@@ -12,16 +13,22 @@ public final class Blocks {
   private final Object[] checkedWithThis = {new Keep(), new Fetch(), new Release()};
 
   /** `delivery` is text: a number would be part of the generated code, and spoil its reuse. */
-  public static final class Keep extends Catalog.Call implements Catalog.Sender {
+  public static final class Keep extends Catalog.Call implements Catalog.BlockRoute {
     private transient UnsafeProjection projection;
     private transient BlockWriter writer;
 
     public UTF8String invoke(UTF8String delivery, int ranks, int rank, InternalRow row) {
       if (writer == null) {
         projection = UnsafeProjection.create((StructType) types[3]);
-        writer = new BlockWriter(Long.parseLong(delivery.toString()), ranks);
+        writer = new BlockWriter(Long.parseLong(delivery.toString()), ranks, "rows");
       }
-      return writer.add(rank, projection.apply(row));
+      UnsafeRow bytes = projection.apply(row);
+      return writer.add(rank, (byte[]) bytes.getBaseObject(), bytes.getSizeInBytes());
+    }
+
+    public UTF8String keep(UTF8String delivery, int ranks, int rank, byte[] piece, int size) {
+      if (writer == null) writer = new BlockWriter(Long.parseLong(delivery.toString()), ranks, "pieces");
+      return writer.add(rank, piece, size);
     }
 
     public DataType resultType() { return DataTypes.StringType; }

@@ -1,6 +1,12 @@
 package spark_gpu_bind;
 
+import java.io.Serializable;
+import org.apache.spark.TaskContext;
 import org.apache.spark.sql.SparkSession;
+import org.apache.spark.sql.catalyst.expressions.Attribute;
+import org.apache.spark.sql.catalyst.expressions.AttributeSet;
+import org.apache.spark.sql.catalyst.expressions.PythonUDF;
+import org.apache.spark.sql.catalyst.plans.logical.ArrowEvalPython;
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.connector.catalog.FunctionCatalog;
 import org.apache.spark.sql.connector.catalog.Identifier;
@@ -8,6 +14,7 @@ import org.apache.spark.sql.connector.catalog.functions.*;
 import org.apache.spark.sql.execution.SparkPlan;
 import org.apache.spark.sql.types.*;
 import org.apache.spark.sql.util.CaseInsensitiveStringMap;
+import org.apache.spark.unsafe.types.UTF8String;
 
 /**
  * The way in, for classic and Connect sessions alike. A function's name is that of its class, so
@@ -72,8 +79,29 @@ public final class Catalog implements FunctionCatalog {
     SparkPlan around(SparkPlan scorer);
   }
 
-  /** A call that takes rows to Python, and so is worth packing for. */
-  public interface Sender {}
+  /** The call that takes rows to ranks. It takes pieces of columns too, and names a block at its first piece. */
+  public interface BlockRoute extends Serializable {
+    UTF8String keep(UTF8String delivery, int ranks, int rank, byte[] piece, int size);
+  }
+
+  /** A strategy that can take columns to a scorer. Its node gives those that are `kept`. Null leaves it to rows. */
+  public interface ColumnRoute {
+    SparkPlan byColumns(ArrowEvalPython scorer, AttributeSet kept, RowRoute lanes);
+  }
+
+  /** What such a node needs of the lanes, once it knows whether its child gives rows or columns. */
+  public interface RowRoute {
+    SparkPlan byRows(PythonUDF call, Attribute result, AttributeSet kept, SparkPlan child);
+
+    Carrier carrier(PythonUDF call, Attribute result, SparkPlan child);
+  }
+
+  /** One task's way to a scorer, for pieces of columns. */
+  public interface Carrier extends Serializable {
+    byte[] placed(byte[] piece, int size, int rows);
+
+    scala.collection.Iterator results(scala.collection.Iterator places, TaskContext task);
+  }
 
   public static final class Loaded extends Call {
     public boolean invoke() { return true; }

@@ -11,7 +11,7 @@ import scala.reflect.ClassTag$;
 
 /** The text near the start of a scorer's pickle. inference/column_function.py writes and reads it. */
 final class Mark {
-  static final int UNPLANNED = '?', ARROW = 'A', MAPPED = 'M';
+  static final int UNPLANNED = '?', ARROW = 'A', MAPPED = 'M', COLUMNS = 'C';
   private static final String OPENING = "spark_gpu_bind_scorer:";
   private static final int WITHIN = 4096, KEY_LENGTH = 32, NODE_AT = 11 + KEY_LENGTH, NAME_AT = NODE_AT + 36, NAME_LENGTH = 64;
 

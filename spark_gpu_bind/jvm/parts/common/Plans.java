@@ -58,6 +58,13 @@ final class Plans {
     return new Invoke(target, method, type, arguments, Nil$.MODULE$, false, false, pure);
   }
 
+  /** The object whose method a projection's column calls, or null. */
+  static Object owner(Object column) {
+    if (!(column instanceof Alias && ((Alias) column).child() instanceof Invoke)) return null;
+    Expression target = ((Invoke) ((Alias) column).child()).targetObject();
+    return target instanceof Literal ? ((Literal) target).value() : null;
+  }
+
   /** Of the value's type. */
   static Attribute newColumn(Expression like, String name) {
     return alias(like, name, NamedExpression$.MODULE$.newExprId()).toAttribute();

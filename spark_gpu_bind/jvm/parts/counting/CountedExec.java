@@ -16,7 +16,7 @@ import scala.collection.immutable.Map;
 public final class CountedExec extends ArrowEvalPythonExec {
   private final transient SparkPlan usual;
   private final transient Counting session;
-  private transient SparkPlan runner;
+  private transient SparkPlan plain, runner;
   private transient SQLMetric[] shown;
   private transient String id;
   private String name;
@@ -37,6 +37,18 @@ public final class CountedExec extends ArrowEvalPythonExec {
 
   public String nodeName() {
     return "Scorer " + scorerName();
+  }
+
+  public scala.collection.immutable.List output() {
+    return Plans.seq(Plans.list(usual == null ? super.output() : plain().output()));
+  }
+
+  public boolean supportsColumnar() {
+    return usual != null && plain().supportsColumnar();
+  }
+
+  public boolean supportsRowBased() {
+    return usual == null || plain().supportsRowBased();
   }
 
   public Map metrics() {
@@ -63,13 +75,21 @@ public final class CountedExec extends ArrowEvalPythonExec {
     return name;
   }
 
+  private synchronized SparkPlan plain() {
+    if (plain == null) plain = running(udfs());
+    return plain;
+  }
+
+  private SparkPlan running(Object calls) {
+    return (SparkPlan) usual.makeCopy(new Object[] {calls, resultAttrs(), child(), evalType()});
+  }
+
   private synchronized SparkPlan runner() {
     if (runner == null) {
       Mark mark = Mark.of(udfs().head());
       id = UUID.randomUUID().toString();
       shown = Tally.newMetrics(sparkContext());
-      Object calls = Plans.one(Plans.with(mark.call, mark.call.func(), mark.countingFor(id)));
-      runner = (SparkPlan) usual.makeCopy(new Object[] {calls, resultAttrs(), child(), evalType()});
+      runner = running(Plans.one(Plans.with(mark.call, mark.call.func(), mark.countingFor(id))));
     }
     return runner;
   }

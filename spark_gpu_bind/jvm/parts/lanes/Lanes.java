@@ -13,7 +13,7 @@ import org.apache.spark.sql.types.*;
  * Plans a scorer with a RowSender directly under it. No rule puts a filter, a shuffle or a cache
  * between two physical nodes such as these, so a place never leaves its task.
  */
-public final class Lanes extends Strategy {
+public final class Lanes extends Strategy implements Catalog.RowRoute {
   private final Constructor runner;
 
   public Lanes() throws ReflectiveOperationException {
@@ -25,12 +25,7 @@ public final class Lanes extends Strategy {
     while (scorer instanceof Filter) scorer = Plans.child(scorer);
     Mark mark = Mark.of(scorer);
     if (mark == null || !mark.wantsLane || mark.route == Mark.UNPLANNED) return null;
-    boolean anyCarried = false;
-    for (Object column : Plans.list(mark.call.children())) {
-      if (column instanceof PythonUDF) return null; // Spark has chained it to another UDF
-      anyCarried |= isCarried(((Expression) column).dataType());
-    }
-    if (!anyCarried) return null;
+    for (Object column : Plans.list(mark.call.children())) if (column instanceof PythonUDF) return null; // Spark has chained them
     Project top = plan instanceof Project ? (Project) plan : new Project(plan.output(), plan);
     return new ProjectExec(top.projectList(), giving(top.references(), top.child(), mark));
   }
@@ -40,7 +35,20 @@ public final class Lanes extends Strategy {
     if (node instanceof Filter) {
       return new FilterExec(((Filter) node).condition(), giving(needed.$plus$plus(node.references()), Plans.child(node), mark));
     }
-    List given = Plans.list(mark.call.children()), left = new ArrayList(), sent = new ArrayList();
+    ArrowEvalPython scorer = (ArrowEvalPython) node;
+    SparkPlan child = new PlanLater(scorer.child()), planned = null;
+    List strategies = Plans.list(child.session().experimental().extraStrategies());
+    for (Object each : strategies) if (each instanceof Catalog.ColumnRoute) planned = ((Catalog.ColumnRoute) each).byColumns(scorer, needed, this);
+    if (planned == null) {
+      scorer.child().setTagValue(SENT, Boolean.TRUE);
+      planned = byRows(mark.call, (Attribute) scorer.resultAttrs().head(), needed, child);
+    }
+    for (Object each : strategies) if (each instanceof Catalog.ScorerRule) planned = ((Catalog.ScorerRule) each).around(planned);
+    return planned;
+  }
+
+  public SparkPlan byRows(PythonUDF call, Attribute result, AttributeSet needed, SparkPlan child) {
+    List given = Plans.list(call.children()), left = new ArrayList(), sent = new ArrayList();
     for (int n = 0; n < given.size(); n++) {
       Expression column = (Expression) given.get(n);
       if (isCarried(column.dataType())) {
@@ -51,22 +59,28 @@ public final class Lanes extends Strategy {
         needed = needed.$plus$plus(column.references());
       }
     }
+    if (sent.isEmpty()) return new ArrowEvalPythonExec(Plans.one(call), Plans.one(result), child, call.evalType());
     Alias places = places(new CreateNamedStruct(Plans.seq(sent)));
     left.add(0, places.toAttribute());
-    ArrowEvalPython scorer = (ArrowEvalPython) node;
     List columns = new ArrayList();
-    for (Object column : Plans.list(scorer.child().output())) if (needed.contains((Attribute) column)) columns.add(column);
+    for (Object column : Plans.list(child.output())) if (needed.contains((Attribute) column)) columns.add(column);
     columns.add(places);
-    scorer.child().setTagValue(SENT, Boolean.TRUE);
-    PythonUDF call = (PythonUDF) Plans.with(mark.call, mark.call.func(), mark.taking(Mark.MAPPED));
-    Object calls = Plans.one(call.withNewChildrenInternal(Plans.seq(left).toIndexedSeq()));
-    SparkPlan sender = new ProjectExec(Plans.seq(columns), new PlanLater(scorer.child()));
+    PythonUDF taking = (PythonUDF) call.withNewChildrenInternal(Plans.seq(left).toIndexedSeq());
+    return scorer(taking, Mark.MAPPED, result, new ProjectExec(Plans.seq(columns), child));
+  }
+
+  public Catalog.Carrier carrier(PythonUDF call, Attribute result, SparkPlan child) {
     try {
-      SparkPlan planned = (SparkPlan) runner.newInstance(new Object[] {calls, scorer.resultAttrs(), sender, scorer.evalType()});
-      for (Object each : Plans.list(planned.session().experimental().extraStrategies())) {
-        if (each instanceof Catalog.ScorerRule) planned = ((Catalog.ScorerRule) each).around(planned);
-      }
-      return planned;
+      return new PieceSender(scorer(call, Mark.COLUMNS, result, child));
+    } catch (ReflectiveOperationException error) {
+      throw new LinkageError(error.toString(), error);
+    }
+  }
+
+  private ArrowEvalPythonExec scorer(PythonUDF call, int route, Attribute result, SparkPlan child) {
+    Object calls = Plans.one(Plans.with(call, call.func(), Mark.of(call).taking(route)));
+    try {
+      return (ArrowEvalPythonExec) runner.newInstance(new Object[] {calls, Plans.one(result), child, call.evalType()});
     } catch (ReflectiveOperationException error) {
       throw new LinkageError(error.toString(), error);
     }

@@ -34,7 +34,7 @@ public final class RowSender implements Serializable {
     if (projection == null) projection = UnsafeProjection.create(columns);
     UnsafeRow row = projection.apply(values);
     if (row.getSizeInBytes() > LEAST_CAPACITY) projection = null; // or it would keep twice that much
-    byte[] sent = placed((byte[]) row.getBaseObject(), row.getSizeInBytes());
+    byte[] sent = placed((byte[]) row.getBaseObject(), row.getSizeInBytes(), 1);
     if ((id & ROW_NUMBER) != 0) return sent;
     byte[] type = ("spark_gpu_bind:places:" + columns.json() + "\n").getBytes(StandardCharsets.UTF_8);
     byte[] first = Arrays.copyOf(type, type.length + sent.length);
@@ -42,14 +42,15 @@ public final class RowSender implements Serializable {
     return first;
   }
 
-  private byte[] placed(byte[] data, int size) {
-    rows++;
+  /** For one row, or for a piece of columns that has `count`. */
+  byte[] placed(byte[] data, int size, int count) {
+    rows += count;
     bytes += size;
     // Spark cuts its batches, and flushes them, by the bytes that it sees: about 6 MiB of rows each.
     int padding = size >= WORTH_PADDING && Plans.SPARK_4 ? size / 32 & ~7 : 0;
     byte[] sent = lane == null ? null : lane.put(data, size, padding);
     if (sent == null && bytes > WORTH_A_LANE) {
-      long wanted = Math.min(Long.highestOneBit(bytes / rows * ROWS_AHEAD), USUAL_CAPACITY);
+      long wanted = Math.min(Long.highestOneBit(Math.max(bytes / rows, 1) * ROWS_AHEAD), USUAL_CAPACITY);
       long forThisRow = Math.min(4 * Long.highestOneBit(size), MOST_CAPACITY);
       int capacity = (int) Math.max(Math.max(wanted, forThisRow), LEAST_CAPACITY);
       if (lane == null || capacity >= 4L * lane.capacity || forThisRow > lane.capacity) {

@@ -17,7 +17,7 @@ import scala.runtime.AbstractFunction1;
 
 /** Copies a result's arrays of numbers whole. Spark would ask Arrow for each number of an embedding. */
 final class ArrayResults extends AbstractFunction1 {
-  private static final Field COLUMNS = columnsField();
+  private static final Field COLUMNS = Reflection.privateField(ColumnarBatchRow.class, "columns");
   private final DataType returns;
 
   ArrayResults(DataType returns) {
@@ -80,15 +80,5 @@ final class ArrayResults extends AbstractFunction1 {
 
   private static DataType stored(DataType type) {
     return type instanceof UserDefinedType ? ((UserDefinedType) type).sqlType() : type;
-  }
-
-  private static Field columnsField() {
-    try {
-      Field field = ColumnarBatchRow.class.getDeclaredField("columns");
-      field.setAccessible(true);
-      return field;
-    } catch (NoSuchFieldException error) {
-      throw new IllegalStateException(error);
-    }
   }
 }

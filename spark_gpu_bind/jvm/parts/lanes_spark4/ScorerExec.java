@@ -34,17 +34,24 @@ public final class ScorerExec extends ArrowEvalPythonExec {
 
   public RDD doExecute() {
     if (child().supportsColumnar()) return super.doExecute();
-    return child().execute().mapPartitionsWithEvaluator(new Evaluators(this), ClassTag$.MODULE$.apply(InternalRow.class));
+    return child().execute().mapPartitionsWithEvaluator(new Evaluators(this, true), ClassTag$.MODULE$.apply(InternalRow.class));
   }
 
-  private static final class Evaluators extends EvalPythonEvaluatorFactory {
+  /** For PieceSender, whose results stay in Arrow's vectors. */
+  public Object columnEvaluators() {
+    return new Evaluators(this, false);
+  }
+
+  public static final class Evaluators extends EvalPythonEvaluatorFactory {
     final EvalPythonEvaluatorFactory stock;
     final DataType returns;
+    final boolean givesRows;
 
-    Evaluators(ScorerExec scorer) {
+    Evaluators(ScorerExec scorer, boolean givesRows) {
       super(scorer.child().output(), scorer.udfs(), scorer.output());
       stock = scorer.evaluatorFactory();
       returns = ((Expression) scorer.udfs().head()).dataType();
+      this.givesRows = givesRows;
     }
 
     /** Spark reads the limit as an evaluator starts, so the task's other UDFs keep the session's. */
@@ -62,7 +69,7 @@ public final class ScorerExec extends ArrowEvalPythonExec {
           return usual.evaluate(calls, arguments, rows, schema, task);
         }
       });
-      return ArrayResults.areIn(returns) ? results.map(new ArrayResults(returns)) : results;
+      return givesRows && ArrayResults.areIn(returns) ? results.map(new ArrayResults(returns)) : results;
     }
   }
 }

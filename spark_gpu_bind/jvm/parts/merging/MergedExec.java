@@ -13,12 +13,19 @@ import org.apache.spark.sql.execution.SparkPlan;
 
 /** Runs neighbouring partitions as one task of at most about `rows` rows, and leaves no slot empty. */
 public final class MergedExec extends CoalesceExec {
-  public MergedExec(int rows, SparkPlan child) {
+  private final Boolean takesColumns;
+
+  public MergedExec(int rows, SparkPlan child, Boolean takesColumns) {
     super(rows, child);
+    this.takesColumns = takesColumns;
+  }
+
+  public scala.collection.immutable.List otherCopyArgs() {
+    return Plans.one(takesColumns);
   }
 
   public CoalesceExec withNewChildInternal(SparkPlan child) {
-    return new MergedExec(numPartitions(), child);
+    return new MergedExec(numPartitions(), child, takesColumns);
   }
 
   public String nodeName() {
@@ -30,8 +37,19 @@ public final class MergedExec extends CoalesceExec {
     return given == SinglePartition$.MODULE$ ? given : (Partitioning) new UnknownPartitioning(0);
   }
 
+  public boolean supportsColumnar() {
+    return takesColumns && child().supportsColumnar();
+  }
+
   public RDD doExecute() {
-    RDD rows = child().execute();
+    return merged(child().execute());
+  }
+
+  public RDD doExecuteColumnar() {
+    return merged(child().executeColumnar());
+  }
+
+  private RDD merged(RDD rows) {
     double slots = slots(sparkContext());
     if (slots < 1 || slots >= rows.getNumPartitions()) return rows;
     double rounds = Math.ceil(new RowCount(numPartitions()).of(child()) / numPartitions() / slots);

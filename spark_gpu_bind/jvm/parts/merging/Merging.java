@@ -20,7 +20,7 @@ public final class Merging extends Strategy implements Catalog.LastRule {
   SparkPlan planned(LogicalPlan plan) {
     if (!(plan instanceof Merged)) return null;
     if (plan.getTagValue(SENT).isDefined()) Plans.child(plan).setTagValue(SENT, Boolean.TRUE);
-    return new MergedExec(((Merged) plan).numPartitions(), new PlanLater(Plans.child(plan)));
+    return new MergedExec(((Merged) plan).numPartitions(), new PlanLater(Plans.child(plan)), plan.getTagValue(AS_COLUMNS).isDefined());
   }
 
   private static LogicalPlan merged(LogicalPlan plan) {

@@ -51,7 +51,7 @@ final class Reruns extends Rewrite {
   }
 
   private Object plannedBy(String strategy, LogicalPlan node) {
-    List plans = Plans.list(((SparkStrategy) ask(planner.getClass(), planner, strategy)).apply(node));
+    List plans = Plans.list(((SparkStrategy) Reflection.ask(planner, strategy)).apply(node));
     return plans.isEmpty() ? null : plans.get(0);
   }
 

@@ -24,7 +24,7 @@ public final class ScoreOnce implements Catalog.Rules {
   public void install(SparkSession session) {
     Around.install(session);
     // The application's sessions share these, and so do the copies that run streams and caches.
-    SparkSessionExtensions extensions = (SparkSessionExtensions) Rewrite.ask(session.getClass(), session, "extensions");
+    SparkSessionExtensions extensions = (SparkSessionExtensions) Reflection.ask(session, "extensions");
     synchronized (extensions) {
       for (Object rule : Plans.list(extensions.buildOptimizerRules(session))) {
         if (rule.getClass().getName().equals(Pruning.class.getName())) return;
@@ -78,7 +78,7 @@ public final class ScoreOnce implements Catalog.Rules {
       SeveralInserts.refuseSharedSource((LogicalPlan) given, session);
       plan = TableChanges.withOneTest(plan);
       // Both put a call where its rows come from, so they go first.
-      plan = ((InlineCTE) Rewrite.construct(InlineCTE.class, new Object[0])).apply(plan);
+      plan = ((InlineCTE) Reflection.construct(InlineCTE.class, new Object[0])).apply(plan);
       plan = OptimizeOneRowRelationSubquery$.MODULE$.apply(plan);
       plan = new Reruns(session).down(new Sharing(this, session).optimized(new Extraction(true).up(plan)));
       for (Object each : Plans.list(session.experimental().extraStrategies())) {

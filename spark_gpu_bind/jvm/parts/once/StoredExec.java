@@ -38,9 +38,9 @@ public final class StoredExec extends ProjectExec {
     columns.add(0, position);
     Object partition = Plans.one(new ShiftRight(position.toAttribute(), new Literal(33, DataTypes.IntegerType)));
     Object rows = new Project(Plans.seq(columns), new Project(plan.output(), plan));
-    rows = Rewrite.construct(RepartitionByExpression.class, new Object[] {partition, rows, scala.None$.MODULE$});
+    rows = Reflection.construct(RepartitionByExpression.class, new Object[] {partition, rows, scala.None$.MODULE$});
     Object order = Plans.one(SortOrder$.MODULE$.apply(position.toAttribute(), Ascending$.MODULE$, Nil$.MODULE$));
-    if (inOrder) rows = Rewrite.construct(Sort.class, new Object[] {order, Boolean.TRUE, rows});
+    if (inOrder) rows = Reflection.construct(Sort.class, new Object[] {order, Boolean.TRUE, rows});
     return new Project(plan.output(), (LogicalPlan) rows);
   }
 

@@ -56,7 +56,7 @@ final class TableChanges {
 
   /** Null if it has none. */
   private static Object property(Object owner, String name) {
-    for (Method each : owner.getClass().getMethods()) if (each.getName().equals(name)) return Rewrite.ask(owner.getClass(), owner, name);
+    for (Method each : owner.getClass().getMethods()) if (each.getName().equals(name)) return Reflection.ask(owner, name);
     return null;
   }
 }

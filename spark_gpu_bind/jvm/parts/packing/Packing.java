@@ -3,7 +3,6 @@ package spark_gpu_bind;
 import java.util.ArrayList;
 import java.util.List;
 import org.apache.spark.sql.catalyst.expressions.*;
-import org.apache.spark.sql.catalyst.expressions.objects.Invoke;
 import org.apache.spark.sql.catalyst.optimizer.BuildLeft$;
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.catalyst.plans.logical.Project;
@@ -24,6 +23,7 @@ public final class Packing extends Strategy {
     Object outer = planning.get();
     // The session's planner would plan a stream without its state.
     if (plan == outer || !sendsRows(plan) || plan.isStreaming()) return null;
+    if (hasColumnarEngine(plan)) return null; // our node would keep the engine from all above the scan
     planning.set(plan);
     try {
       SparkPlan usual = (SparkPlan) new PlanLater(plan).session().sessionState().planner().plan(plan).next();
@@ -38,11 +38,7 @@ public final class Packing extends Strategy {
   private static boolean sendsRows(LogicalPlan plan) {
     if (plan.getTagValue(SENT).isDefined()) return true;
     if (!(plan instanceof Project)) return false;
-    for (Object column : Plans.list(((Project) plan).projectList())) {
-      if (!(column instanceof Alias && ((Alias) column).child() instanceof Invoke)) continue;
-      Expression target = ((Invoke) ((Alias) column).child()).targetObject();
-      if (target instanceof Literal && ((Literal) target).value() instanceof Catalog.Sender) return true;
-    }
+    for (Object column : Plans.list(((Project) plan).projectList())) if (Plans.owner(column) instanceof Catalog.BlockRoute) return true;
     return false;
   }
 
