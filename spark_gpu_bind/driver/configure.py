@@ -1,7 +1,6 @@
 """Turn the hook and the guard on for a session that is about to be built."""
 
 import os
-import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -11,37 +10,37 @@ from pyspark.sql import SparkSession
 from spark_gpu_bind import patches, settings
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import MASK, inherited_mask, require_usable_gpus
-from spark_gpu_bind.driver import jvm_masking
+from spark_gpu_bind.driver import jvm_libraries, rapids
 from spark_gpu_bind.driver.guard import HOOK, HOOK_SETTING, guard_driver
+from spark_gpu_bind.driver.session_settings import (
+    EXECUTOR_ENV,
+    executor_settings,
+    gpu_resource,
+    is_in_process,
+)
 from spark_gpu_bind.driver.shipping import shipping_settings
 from spark_gpu_bind.errors import NoGpuError, SettingError
 from spark_gpu_bind.jvm import scheduling
 from spark_gpu_bind.spark import driver_internals
 from spark_gpu_bind.spark.version import KNOWN_VERSIONS, spark_version
 
-EXECUTOR_ENV = "spark.executorEnv."
 WORKER_SETTING, WORKER = "spark.python.worker.module", "spark_gpu_bind.worker"
 _SETTING = EXECUTOR_ENV + settings.PREFIX
-
-
-def is_in_process(master: str) -> bool:
-    """True for local and local[N], which cannot schedule GPUs."""
-    return re.fullmatch(r"local(\[.*\])?", master.strip()) is not None
-
-
-def executor_settings(conf: Mapping[str, str]) -> settings.Settings:
-    """The settings that `conf` gives executors. Raises SettingError for a wrong one."""
-    prefixed = {key: value for key, value in conf.items() if key.startswith(EXECUTOR_ENV)}
-    return settings.load({key.removeprefix(EXECUTOR_ENV): v for key, v in prefixed.items()})
+_OURS = (_SETTING, f"{EXECUTOR_ENV}_{settings.PREFIX}")
 
 
 def configure(
-    builder: SparkSession.Builder, *, guard: bool = True, ship: bool = False, jvm: bool = False
+    builder: SparkSession.Builder,
+    *,
+    guard: bool = True,
+    ship: bool = False,
+    jvm: bool | None = None,
 ) -> SparkSession.Builder:
     """Add the executor hook to `builder`, keeping its own settings, and guard the driver.
 
     The settings are completed by `getOrCreate`, once the master is known. On local[N], which
-    cannot schedule GPUs, each task leases one.
+    cannot schedule GPUs, each task leases one. Under spark-rapids, its pool is held to
+    `spark.gpuBind.rapidsShare` of each card, which is half by default.
 
     Args:
         builder: The builder of a session that has not started yet.
@@ -49,6 +48,7 @@ def configure(
         ship: Whether to send this package to executors where it is not installed.
         jvm: Whether each executor's JVM should see only that executor's GPUs, for JVM libraries
             such as xgboost4j. With `guard`, the driver's JVM then sees none, except on local[N].
+            By default they are masked on YARN, under spark-rapids and with xgboost4j's GPU build.
 
     Returns:
         The same builder.
@@ -66,7 +66,7 @@ def configure(
         )
     options = driver_internals.builder_options(builder)
     executor_settings(options)
-    jvm = settings.flag("jvm", jvm)
+    jvm = None if jvm is None else settings.flag("jvm", jvm)
     if guard:
         guard_driver()
     if _is_for_remote_server(options, jvm):
@@ -87,7 +87,7 @@ def configure(
     return builder
 
 
-def _is_for_remote_server(options: Mapping[str, str], jvm: bool) -> bool:
+def _is_for_remote_server(options: Mapping[str, str], jvm: bool | None) -> bool:
     remote = options.get("spark.remote", os.environ.get("SPARK_REMOTE", "")).startswith("sc://")
     if remote and jvm:
         raise SettingError(
@@ -103,12 +103,8 @@ def _is_for_remote_server(options: Mapping[str, str], jvm: bool) -> bool:
     return remote
 
 
-def _require_hook(conf: Mapping[str, str], jvm: bool) -> None:
-    if jvm and not jvm_masking.masks_jvms(conf):
-        raise SettingError(
-            "A Spark session whose JVMs are not masked is already running. Stop it first, or "
-            "start Spark with the settings of `spark-gpu-bind conf PLATFORM --jvm`."
-        )
+def _require_hook(conf: Mapping[str, str], jvm: bool | None) -> None:
+    jvm_libraries.check_running_session(conf, jvm)
     if conf.get(HOOK_SETTING) != HOOK:
         raise SettingError(
             "A Spark session without the hook is already running, and cannot get it now. Stop it "
@@ -117,13 +113,9 @@ def _require_hook(conf: Mapping[str, str], jvm: bool) -> None:
 
 
 def _hook_settings(conf: Mapping[str, str]) -> dict[str, str]:
+    rapids.refuse_python_support(conf)
     added = {HOOK_SETTING: HOOK}
     if (daemon := conf.get(HOOK_SETTING, HOOK).strip()) not in (HOOK, "pyspark.daemon"):
-        if daemon.startswith("rapids."):
-            raise SettingError(
-                "spark-rapids' Python GPU support needs its own daemon. Use guard_driver() and "
-                "@spark_gpu_bind.on_gpu in place of configure()."
-            )
         added[_SETTING + "CHAIN_DAEMON"] = daemon
     if conf.get("spark.python.use.daemon", "true").strip().lower() == "false":
         added[WORKER_SETTING] = WORKER
@@ -132,7 +124,9 @@ def _hook_settings(conf: Mapping[str, str]) -> dict[str, str]:
     return added
 
 
-def _completed(options: dict[str, str], guard: bool, ship: bool, jvm: bool) -> dict[str, str]:
+def _completed(
+    options: dict[str, str], guard: bool, ship: bool, jvm: bool | None
+) -> dict[str, str]:
     local_server = options.get("spark.remote", os.environ.get("SPARK_REMOTE"))
     if local_server:
         conf = options | {"spark.master": local_server}
@@ -140,7 +134,7 @@ def _completed(options: dict[str, str], guard: bool, ship: bool, jvm: bool) -> d
         own = {key: value for key, value in options.items() if (key, value) != (HOOK_SETTING, HOOK)}
         conf = driver_internals.launch_settings(own)
     master = conf.get("spark.master", "local")
-    resource = executor_settings(conf).resource_in_conf(conf)
+    resource = gpu_resource(conf)
     added = _hook_settings(conf)
     if master.startswith("local") and "spark.pyspark.python" not in conf:
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)  # the one that has this package
@@ -150,11 +144,7 @@ def _completed(options: dict[str, str], guard: bool, ship: bool, jvm: bool) -> d
         added |= _share_settings(conf.get(f"spark.task.resource.{resource}.amount", ""))
     if ship:
         added |= shipping_settings(conf, is_in_process(master))
-    if jvm and local_server:
-        added |= jvm_masking.for_unstarted_jvm(conf)
-    elif jvm:
-        hide = guard and not is_in_process(master)
-        added |= jvm_masking.for_running_jvm(conf, hide_gpus=hide, ship=ship)
+    added |= jvm_libraries.for_new_session(conf, jvm, guard, ship)
     if spark_version() not in KNOWN_VERSIONS:
         warnings.warn(
             "This spark-gpu-bind does not know this version of Spark. Tasks are bound safely, but "
@@ -163,7 +153,7 @@ def _completed(options: dict[str, str], guard: bool, ship: bool, jvm: bool) -> d
         )
         added["spark.python.worker.reuse"] = "false"
     if local_server:  # its workers get nothing from spark.executorEnv, only what the JVM inherits
-        ours = {key: value for key, value in (conf | added).items() if key.startswith(_SETTING)}
+        ours = {key: value for key, value in (conf | added).items() if key.startswith(_OURS)}
         os.environ.update({key.removeprefix(EXECUTOR_ENV): value for key, value in ours.items()})
     return added
 

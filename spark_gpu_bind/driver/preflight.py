@@ -10,8 +10,8 @@ from pyspark.resource import ResourceProfile, ResourceProfileBuilder, TaskResour
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import settings
-from spark_gpu_bind.driver.configure import EXECUTOR_ENV, is_in_process
 from spark_gpu_bind.driver.jobs import BackgroundJob, own_error_in
+from spark_gpu_bind.driver.session_settings import EXECUTOR_ENV, is_in_process
 from spark_gpu_bind.errors import NoGpuError, PreflightError
 from spark_gpu_bind.jvm import scheduling
 from spark_gpu_bind.spark import driver_internals

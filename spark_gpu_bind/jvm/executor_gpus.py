@@ -8,9 +8,10 @@ import time
 
 from spark_gpu_bind.binding import leases
 from spark_gpu_bind.devices.addresses import Resolver
-from spark_gpu_bind.devices.gpu import Gpu
+from spark_gpu_bind.devices.gpu import Gpu, admits_one_process
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import inherited_mask, require_usable_gpus, usable_gpus
+from spark_gpu_bind.devices.rapids_pool import SHARING_VARIABLE, exclusive_refusal
 from spark_gpu_bind.errors import AddressError, GpuBusyError, NoGpuError, SettingError
 from spark_gpu_bind.jvm.executor_command import ExecutorCommand
 from spark_gpu_bind.settings import Settings
@@ -26,8 +27,8 @@ def executor_gpus(command: ExecutorCommand, resource: str, options: Settings) ->
     """
     if command.manager == "standalone":
         gpus = _resolved(command.allocated().get(resource, []), options)
-    elif not command.has_default_profile:
-        gpus = _of_another_profile(command)
+    elif not command.has_default_profile and (own := _of_profile(command, resource)) is not None:
+        gpus = own
     elif amount := command.amounts().get(resource):
         offered = _discovered(command.requests().get(f"{resource}.discoveryScript"), options)
         if len(offered) < amount:
@@ -48,6 +49,8 @@ def executor_gpus(command: ExecutorCommand, resource: str, options: Settings) ->
             f"The executor was given {len(gpus)} GPUs, but its JVM can use only one MIG instance. "
             f"Set spark.executor.resource.{resource}.amount to 1."
         )
+    if SHARING_VARIABLE in os.environ and gpus and admits_one_process(gpus[0]):
+        raise SettingError(exclusive_refusal(gpus[0]))
     return gpus
 
 
@@ -57,17 +60,26 @@ def _resolved(addresses: list[str], options: Settings) -> list[Gpu]:
     return Resolver.of_this_process(options.addresses).resolve_distinct(addresses)
 
 
-def _of_another_profile(command: ExecutorCommand) -> list[Gpu]:
-    """Spark tells an executor its profile's amounts only after the JVM has started."""
-    if command.manager == "yarn":
-        raise SettingError(
-            "On YARN, only executors of the default resource profile can be masked. Ask for GPUs "
-            "in spark.executor.resource.*, and let stages change only their tasks' requests."
-        )
+def _of_profile(command: ExecutorCommand, resource: str) -> list[Gpu] | None:
+    """Spark tells an executor its profile's amounts only after the JVM has started.
+
+    None if its container does not tell either. It then leases the default amount, which is right
+    for a profile that changes only tasks' requests. plugin/Refusals.java reports any other.
+    """
     try:
-        return usable_gpus(mask := inherited_mask(), read_inventory(mask))
+        inventory = read_inventory(mask := inherited_mask())
     except NoGpuError:
-        return []  # a pod without GPUs; Spark itself refuses one that should have some
+        return []  # a container without GPUs; Spark itself refuses one that should have some
+    gpus = usable_gpus(mask, inventory)
+    if command.manager != "yarn" or not gpus or any(card.fenced for card in inventory.unusable):
+        return gpus
+    if not command.amounts().get(resource):
+        raise SettingError(
+            "Unless YARN isolates GPUs, a masked executor gets those of the default resource "
+            f"profile, which has none. Set spark.executor.resource.{resource}.amount, or leave "
+            "the JVMs unmasked, with jvm=False or `spark-gpu-bind conf yarn --no-jvm`."
+        )
+    return None
 
 
 def _discovered(script: str | None, options: Settings) -> list[Gpu]:

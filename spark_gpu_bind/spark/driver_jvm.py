@@ -33,6 +33,11 @@ def add_to_class_path(jar: Path) -> None:
     _loader().addURL(_url(jar))
 
 
+def has_resource(name: str) -> bool:
+    """Whether a jar of the application has this file. Nothing is loaded."""
+    return _loader().getResource(name) is not None
+
+
 def add_jar(spark: SparkSession, jar: Path) -> None:
     """For the executors, and for all of the driver's threads, which ADD JAR does not reach."""
     extensible = jvm().org.apache.spark.util.MutableURLClassLoader._java_lang_class

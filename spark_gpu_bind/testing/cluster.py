@@ -16,8 +16,9 @@ from pyspark.sql import SparkSession
 
 from spark_gpu_bind.binding.mask import enforcement
 from spark_gpu_bind.devices.masks import HIDDEN_MASK, MASK, is_guarded
-from spark_gpu_bind.driver.configure import configure, is_in_process
+from spark_gpu_bind.driver.configure import configure
 from spark_gpu_bind.driver.guard import guard_driver
+from spark_gpu_bind.driver.session_settings import is_in_process
 from spark_gpu_bind.errors import GpuBindError
 from spark_gpu_bind.spark import driver_internals
 from spark_gpu_bind.spark.java import without_java_trace
@@ -107,7 +108,7 @@ def embedded_cluster(
     memory_mb: int = 1024,
     hook: bool = True,
     guard: bool = True,
-    jvm: bool = False,
+    jvm: bool | None = None,
     master: str | None = None,
     conf: Mapping[str, object] | None = None,
 ) -> Iterator[SparkSession]:
@@ -124,7 +125,7 @@ def embedded_cluster(
         memory_mb: Each executor's heap.
         hook: Build the session with `configure`. False gives stock Spark.
         guard: Guard this process, as the driver, until the block ends.
-        jvm: Mask the executors' JVMs too, as `configure(jvm=True)` does.
+        jvm: Whether to mask the executors' JVMs too, as for `configure`.
         master: Another master, such as "local[4]", in place of a local cluster.
         conf: Further Spark settings. A value of None removes one of the cluster's own.
 

@@ -12,6 +12,7 @@ from harness import ROOT, environment, run, unguarded
 
 from spark_gpu_bind.cli import conf
 from spark_gpu_bind.cli.doctor import properties
+from spark_gpu_bind.devices.rapids_pool import SHARING_VARIABLE
 from spark_gpu_bind.driver.jvm_masking import (
     DRIVER_OPTIONS_SETTING,
     PLUGINS_SETTING,
@@ -125,7 +126,7 @@ def test_an_isolated_container_keeps_its_gpu(launch, tmp_path, main_class):
         ([YARN], {"gpu.amount": 5}, {}, "discovery finds 4"),
         ([YARN], {"gpu.discoveryScript": "./absent"}, {}, "did not run"),
         ([YARN], {"gpu.discoveryScript": "/bin/true"}, {}, "discovery printed"),
-        ([YARN, "--resourceProfileId", "1"], {}, {}, "default resource profile"),
+        ([YARN, "--resourceProfileId", "1"], {"gpu.amount": 5}, {}, "discovery finds 4"),
     ],
 )
 def test_a_refused_executor_sees_no_gpu_and_can_still_register(
@@ -134,6 +135,21 @@ def test_a_refused_executor_sees_no_gpu_and_can_still_register(
     arguments = given(tmp_path, **arguments) if isinstance(arguments, dict) else arguments
     saw = launch(*arguments, requests={"gpu.amount": 1} | requests, **variables)
     assert message in saw[REFUSAL] and saw[MASK] == "" and saw["addresses"]["gpu"]
+
+
+def test_yarn_executors_of_another_profile_lease_or_keep_their_gpus(launch, machine, tmp_path):
+    other, one = (YARN, "--resourceProfileId", "1"), {"gpu.amount": 1}
+    assert [launch(*other, requests=one)[MASK] for _ in "ab"] == machine.uuids[:2]
+    assert "--no-jvm" in launch(*other)[REFUSAL]
+    host = SimulatedMachine(tmp_path / "host", 3, faults={0: "fenced"})
+    assert launch(*other, requests=one, on=host)[MASK] == ",".join(host.uuids[1:])
+
+
+def test_an_exclusive_gpu_cannot_serve_both_spark_rapids_and_python(launch, tmp_path):
+    host, arguments = SimulatedMachine(tmp_path / "host", 1, exclusive=True), given(tmp_path, gpu=["0"])
+    assert REFUSAL not in launch(*arguments, on=host)
+    assert REFUSAL not in launch(*arguments, **{SHARING_VARIABLE: "true"})
+    assert "-c DEFAULT" in launch(*arguments, on=host, **{SHARING_VARIABLE: "true"})[REFUSAL]
 
 
 def test_a_jvm_gets_one_mig_instance(launch, tmp_path):

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from spark_gpu_bind.cli.doctor.findings import ERROR, WARNING, Finding, in_file
 from spark_gpu_bind.cli.doctor.reading import Conf, items, whole_number
-from spark_gpu_bind.driver.configure import is_in_process
 from spark_gpu_bind.driver.jvm_masking import DRIVER_OPTIONS_SETTING, masks_jvms
+from spark_gpu_bind.driver.session_settings import is_in_process
 from spark_gpu_bind.jvm.launcher import JAR
 
 _GPU_LIBRARY = re.compile(r"com\.nvidia\.spark|rapids-4-spark|xgboost4j(-spark)?-gpu")

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from spark_gpu_bind.cli.doctor import jvm, scheduling
 from spark_gpu_bind.cli.doctor.findings import ERROR, OK, WARNING, Finding, in_file
 from spark_gpu_bind.cli.doctor.reading import Conf, MalformedFileError, flag, parse, read
-from spark_gpu_bind.driver.configure import WORKER, WORKER_SETTING, executor_settings
+from spark_gpu_bind.driver.configure import WORKER, WORKER_SETTING
 from spark_gpu_bind.driver.guard import HOOK, HOOK_SETTING
+from spark_gpu_bind.driver.session_settings import executor_settings
 from spark_gpu_bind.errors import SettingError, did_you_mean
 
 __all__ = ["examine", "examine_file", "parse", "read"]

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from spark_gpu_bind.cli.doctor.findings import ERROR, WARNING, Finding, in_file
 from spark_gpu_bind.cli.doctor.reading import Conf, amount, items, whole_number
-from spark_gpu_bind.driver.configure import executor_settings, is_in_process
+from spark_gpu_bind.driver.session_settings import executor_settings, is_in_process
 from spark_gpu_bind.spark.version import spark_version
 
 
