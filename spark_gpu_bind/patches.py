@@ -68,6 +68,8 @@ REASONS = {
     "pyspark.SparkContext.__init__": "Give GPUs back to local executors that have no hook.",
     # On the one builder that was given to `configure`: driver/configure.py.
     "pyspark.sql.SparkSession.Builder.getOrCreate": "The master and other settings may come later.",
+    # In a driver that `configure` has set up for spark-rapids: driver/rapids.py.
+    "pyspark.sql.conf.RuntimeConfig.set": "Refuse its Python GPU support, with the remedy.",
 }
 
 

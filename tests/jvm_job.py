@@ -1,4 +1,4 @@
-"""Builds tests/jvm/job: a Spark job in Java whose native threads open GPUs."""
+"""Builds tests/jvm/job, a Spark job whose native threads open GPUs, and tests/jvm/rapids."""
 
 import shutil
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 import pyspark
 
 SOURCES = Path(__file__).parent / "jvm/job"
+RAPIDS = SOURCES.with_name("rapids") / "SQLPlugin.java"
 
 
 def build(folder):
@@ -20,9 +21,9 @@ def build(folder):
     subprocess.run(["cc", "-shared", "-fPIC", "-pthread", SOURCES / "touch.c", *native], check=True)
     quick = ["-proc:none", "-J-XX:TieredStopAtLevel=1"]
     subprocess.run(
-        ["javac", *quick, "-cp", spark, "-d", classes, SOURCES / "Touch.java"], check=True
+        ["javac", *quick, "-cp", spark, "-d", classes, SOURCES / "Touch.java", RAPIDS], check=True
     )
     with zipfile.ZipFile(jar, "w") as archive:
-        for path in classes.iterdir():
-            archive.write(path, path.name)
+        for path in classes.rglob("*.*"):
+            archive.write(path, path.relative_to(classes))
     return jar, "Touch"

@@ -4,11 +4,18 @@ import os
 import sys
 from types import ModuleType
 
+from spark_gpu_bind.devices import rapids_pool
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.import_watch import after_import
 
 CONTEXT_BYTES = 640 << 20  # no library counts its context, which must fit in the share too
 _SET_HERE = "_SPARK_GPU_BIND_MEMORY_LIMITS"
+
+
+def of_card(gpu: Gpu, amount: float) -> float:
+    """Tasks divide what spark-rapids' pool leaves."""
+    pool = rapids_pool.planned()
+    return amount * (1 - pool.share(gpu.memory)) if pool else amount
 
 
 def limit(gpu: Gpu, ordinal: int, share: float) -> None:

@@ -1,5 +1,6 @@
 """Commented Spark settings for each platform. conf/ holds the same text with portable paths."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -11,6 +12,8 @@ from typing import Literal
 from spark_gpu_bind import settings
 from spark_gpu_bind.cli import conf_sections as sections
 from spark_gpu_bind.cli.doctor import reading
+from spark_gpu_bind.devices.rapids_pool import SHARE_SETTING
+from spark_gpu_bind.driver import jvm_libraries, rapids
 from spark_gpu_bind.driver.jvm_masking import agent_option
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.jvm.launcher import JAR, LAUNCHER
@@ -51,9 +54,18 @@ _LISTS = {
 
 
 def render(
-    platform: Platform, deploy_mode: DeployMode, gpus: int, paths: Paths, jvm: bool = False
+    platform: Platform,
+    deploy_mode: DeployMode,
+    gpus: int,
+    paths: Paths,
+    jvm: bool | None = None,
+    guard_jvm: bool = True,
 ) -> str:
-    """A Spark properties file, with `gpus` for each executor. `jvm` masks their JVMs too."""
+    """A Spark properties file, with `gpus` for each executor.
+
+    `jvm` masks their JVMs too, and None leaves that to the driver's Python. `guard_jvm` then hides
+    the GPUs from the driver's JVM.
+    """
     client_only = platform == "local" or (platform == "standalone" and not jvm)
     if deploy_mode == "cluster" and client_only:
         raise SettingError(f"Spark runs Python on {platform} in client mode only. Use that.")
@@ -71,11 +83,13 @@ def render(
     if deploy_mode == "cluster":
         parts += [sections.CLUSTER_MODE[platform], sections.PACKED_DRIVER if paths.archive else ""]
     if jvm:
-        parts += _jvm_sections(platform, paths)
+        parts += _jvm_sections(platform, paths, guard_jvm)
+    elif jvm is False:
+        parts.append(sections.UNMASKED_JVMS)
     jar = Path(paths.launcher, JAR.name) if paths.launcher and deploy_mode == "cluster" else JAR
     values = vars(paths) | {
         "launcher": paths.launcher or str(LAUNCHER),
-        "agent": agent_option(jar, hide_gpus=platform != "local"),
+        "agent": agent_option(jar, hide_gpus=guard_jvm and platform != "local"),
     }
     return "".join(parts).format(
         platform=platform,
@@ -86,13 +100,13 @@ def render(
     )
 
 
-def _jvm_sections(platform: Platform, paths: Paths) -> list[str]:
+def _jvm_sections(platform: Platform, paths: Paths, guard: bool) -> list[str]:
     if platform == "local":
         return [sections.LOCAL_JVM]
     return [
         sections.EXECUTOR_JVMS,
         sections.LAUNCHER if paths.launcher or platform == "kubernetes" else "",
-        sections.DRIVER_JVM,
+        sections.DRIVER_JVM if guard else sections.DRIVER_PLUGIN,
         # Its cluster mode ignores the default options.
         sections.STANDALONE_DRIVER_JVM if platform == "standalone" else "",
     ]
@@ -108,9 +122,10 @@ def main(
     platform: Platform,
     deploy_mode: DeployMode,
     gpus: int,
-    jvm: bool = False,
+    jvm: bool | None = None,
     archive: str | None = None,
     with_defaults: str | None = None,
+    rapids_share: str | None = None,
 ) -> int:
     """Print the settings with this installation's paths. main.py describes the arguments.
 
@@ -120,11 +135,44 @@ def main(
     paths = Paths(sys.executable, *commands)
     if archive is not None:
         paths = _packed(archive, paths.guarded_python if deploy_mode == "client" else None)
-    text = render(platform, deploy_mode, gpus, paths, jvm)
+    session = _session(platform, gpus, with_defaults, rapids_share)
+    jvm, reason = jvm_libraries.choice(session, jvm), ""
+    if jvm is None and (reason := jvm_libraries.why_masked(session)):
+        jvm = True
+    text = render(platform, deploy_mode, gpus, paths, jvm, reason != jvm_libraries.ON_YARN)
+    text += _rapids_section(session, rapids_share)
     if with_defaults is not None:
         text = _after_defaults(with_defaults or _site_file(), text)
     sys.stdout.buffer.write(text.encode())  # Spark reads UTF-8, whatever the locale
     return 0
+
+
+def _session(
+    platform: Platform, gpus: int, with_defaults: str | None, rapids_share: str | None
+) -> dict[str, str]:
+    """What a job's settings will be, as far as they decide about JVMs and spark-rapids."""
+    site: dict[str, str] = {}
+    if with_defaults is not None:
+        site = reading.read(with_defaults or _site_file())
+    else:
+        with contextlib.suppress(SettingError):  # there need be none
+            site = reading.read(_site_file())
+    session = site | {"spark.master": platform, "spark.executor.resource.gpu.amount": str(gpus)}
+    if rapids_share is not None:  # so it will be turned on, if the site has not
+        if not rapids_share.strip():
+            raise SettingError("--rapids-share is empty. Give a share, such as 0.5.")
+        session |= {SHARE_SETTING: rapids_share.strip(), "spark.plugins": rapids.PLUGIN}
+    return session
+
+
+def _rapids_section(session: dict[str, str], share: str | None) -> str:
+    # The file replaces the site's daemon and worker modules.
+    rapids.refuse_python_support({k: v for k, v in session.items() if not k.endswith(".module")})
+    if session["spark.master"] != "local":
+        rapids.require_one_gpu(session, "gpu", masked=False)
+    added = rapids.division(session) | ({SHARE_SETTING: share.strip()} if share else {})
+    lines = "".join(f"{key} {value}\n" for key, value in added.items())
+    return sections.RAPIDS + lines if added else ""
 
 
 def _packed(archive: str, drivers_own: str | None) -> Paths:

@@ -34,8 +34,6 @@ AMOUNTS = """
 # An executor needs a core for each task that it should run at once.
 spark.executor.resource.gpu.amount {gpus}
 spark.task.resource.gpu.amount 1
-# Training starts all ranks together, which Spark refuses under dynamic allocation.
-spark.dynamicAllocation.enabled false
 """
 PLATFORMS = {
     "standalone": """
@@ -46,7 +44,8 @@ spark.worker.resource.gpu.discoveryScript {discovery}
 """,
     "yarn": """
 # Unless YARN isolates its yarn.io/gpu resource, executors on one host discover the same GPUs.
-# Then run one executor for each host, or use the settings of `spark-gpu-bind conf yarn --jvm`.
+# So each executor's JVM is masked to GPUs that it leases. The driver's Python above sees to that,
+# if no line below does.
 spark.master yarn
 spark.executor.cores {gpus}
 """,
@@ -116,3 +115,15 @@ DRIVER_JVM = """
 spark.driver.defaultJavaOptions {agent}
 """
 STANDALONE_DRIVER_JVM = "spark.driver.extraJavaOptions {agent}\n"
+DRIVER_PLUGIN = """
+# The driver's JVM loads the plugin. To hide the GPUs from it too, give `conf` the option --jvm.
+spark.driver.defaultJavaOptions {agent}
+"""
+UNMASKED_JVMS = """
+# The JVMs stay unmasked, even on YARN or with a JVM library that uses GPUs.
+spark.gpuBind.jvm false
+"""
+RAPIDS = """
+# spark-rapids' pool would take all of each card. These leave room for Python or xgboost4j, and tell
+# the hook how much. To change the share, run `spark-gpu-bind conf` again with --rapids-share.
+"""

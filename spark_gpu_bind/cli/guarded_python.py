@@ -7,7 +7,7 @@ from spark_gpu_bind import settings
 from spark_gpu_bind.binding.mask.enforcement import guard_variables
 from spark_gpu_bind.cli.launch import become
 from spark_gpu_bind.driver.guard import guard_python_of_running_jvm
-from spark_gpu_bind.errors import SettingError
+from spark_gpu_bind.errors import GpuBindError, SettingError
 
 
 def main() -> int:
@@ -18,6 +18,13 @@ def main() -> int:
     if guard:
         os.environ.update(guard_variables())
         guard_python_of_running_jvm()
+    if "PYSPARK_GATEWAY_PORT" in os.environ:
+        from spark_gpu_bind.driver import submitted  # which imports PySpark
+
+        try:
+            submitted.complete(guard)
+        except GpuBindError as error:
+            raise SystemExit(f"spark-gpu-bind-python: {error}") from None
     # Given as spark.pyspark.python, this command would hide the executors' GPUs too.
     if os.path.basename(os.environ.get("PYSPARK_PYTHON", "")) == os.path.basename(sys.argv[0]):
         os.environ["PYSPARK_PYTHON"] = sys.executable

@@ -38,7 +38,16 @@ def _parser() -> argparse.ArgumentParser:
     conf.add_argument("platform", nargs="?", default="standalone", type=_word, choices=PLATFORMS)
     conf.add_argument("--deploy-mode", default="client", type=_word, choices=("client", "cluster"))
     conf.add_argument("--gpus", type=int, default=1, help="GPUs for each executor (default: 1)")
-    conf.add_argument("--jvm", action="store_true", help="mask the executors' JVMs too")
+    conf.add_argument(
+        "--jvm",
+        action=argparse.BooleanOptionalAction,
+        help="mask the JVMs too (default: on YARN, and for spark-rapids or xgboost4j)",
+    )
+    conf.add_argument(
+        "--rapids-share",
+        metavar="SHARE",
+        help="spark-rapids' share of each GPU's memory (default: 0.5, if the site turns it on)",
+    )
     conf.add_argument("--archive", metavar="FILE", help="for YARN: this environment, packed")
     conf.add_argument(
         "--with-defaults",

@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 from spark_gpu_bind import patches, settings
 from spark_gpu_bind.devices.inventory import read_inventory
 from spark_gpu_bind.devices.masks import MASK, inherited_mask, require_usable_gpus
-from spark_gpu_bind.driver import jvm_libraries, rapids
+from spark_gpu_bind.driver import jvm_libraries, rapids, submitted
 from spark_gpu_bind.driver.guard import HOOK, HOOK_SETTING, guard_driver
 from spark_gpu_bind.driver.session_settings import (
     EXECUTOR_ENV,
@@ -77,7 +77,8 @@ def configure(
     # The master and other settings may still come, from the caller or from spark-submit.
     def complete_then_create() -> SparkSession:
         if context := driver_internals.running_context():
-            _require_hook(dict(context.getConf().getAll()), jvm)
+            _require_hook(conf := dict(context.getConf().getAll()), jvm)
+            rapids.refuse_python_support(conf | options)
         elif not _is_for_remote_server(options, jvm):
             options.update(_completed(options, guard, ship, jvm))
         scheduling.leave_out_failed_gpus(spark := create())
@@ -132,6 +133,7 @@ def _completed(
         conf = options | {"spark.master": local_server}
     else:
         own = {key: value for key, value in options.items() if (key, value) != (HOOK_SETTING, HOOK)}
+        submitted.undo()
         conf = driver_internals.launch_settings(own)
     master = conf.get("spark.master", "local")
     resource = gpu_resource(conf)
@@ -145,6 +147,8 @@ def _completed(
     if ship:
         added |= shipping_settings(conf, is_in_process(master))
     added |= jvm_libraries.for_new_session(conf, jvm, guard, ship)
+    if rapids.uses_gpus(conf):
+        rapids.refuse_python_support_later()
     if spark_version() not in KNOWN_VERSIONS:
         warnings.warn(
             "This spark-gpu-bind does not know this version of Spark. Tasks are bound safely, but "

@@ -1,5 +1,6 @@
 """Whether a session's JVMs are to be masked, and all that its JVM libraries need beside that."""
 
+import contextlib
 import glob
 import re
 import warnings
@@ -12,7 +13,7 @@ from spark_gpu_bind.devices.masks import MASK, inherited_mask, require_usable_gp
 from spark_gpu_bind.devices.rapids_pool import SHARING_VARIABLE, exclusive_refusal
 from spark_gpu_bind.driver import jvm_masking, rapids
 from spark_gpu_bind.driver.session_settings import EXECUTOR_ENV, gpu_resource, is_in_process
-from spark_gpu_bind.errors import SettingError
+from spark_gpu_bind.errors import NoGpuError, SettingError
 from spark_gpu_bind.jvm.launcher import JAR
 from spark_gpu_bind.spark import driver_internals, driver_jvm
 
@@ -62,14 +63,15 @@ def for_new_session(conf: Conf, jvm: bool | None, guard: bool, ship: bool) -> di
     Raises:
         SettingError: The settings cannot work, or the JVMs cannot be masked and must be.
         CudaAlreadyStartedError: The driver's JVM can no longer be guarded.
-        NoGpuError: spark-rapids is on, and local[N] has no GPU.
     """
     in_process = is_in_process(conf.get("spark.master", "local"))
     added = {CHOICE_SETTING: "false"} if jvm is False else {}
     if (masked := choice(conf, jvm)) is None:
-        masked = not jvm_masking.masks_jvms(conf) and _can_mask(why_masked(conf))
+        reason = why_masked(conf)
+        masked = _can_mask(reason) and not (reason == ON_YARN and jvm_masking.masks_jvms(conf))
+        guard = guard and reason != ON_YARN  # nothing in the driver's JVM would use a GPU
         # Nobody was told to install the package at the driver's path on YARN's nodes.
-        ship = ship or jvm_masking.LAUNCHER_SETTING not in conf
+        ship = ship or not (jvm_masking.LAUNCHER_SETTING in conf or jvm_masking.masks_jvms(conf))
     rapids.refuse_python_support(conf)
     added |= rapids.division(conf)
     if not in_process:
@@ -123,6 +125,7 @@ def _object(message: str, reason: str) -> None:
 
 
 def _require_shared_card(mask: str | None) -> None:
-    first = require_usable_gpus(mask, read_inventory(mask))[0]  # which spark-rapids takes
-    if admits_one_process(first):
-        raise SettingError(exclusive_refusal(first))
+    with contextlib.suppress(NoGpuError):  # spark-rapids reports that itself
+        first = require_usable_gpus(mask, read_inventory(mask))[0]  # which spark-rapids takes
+        if admits_one_process(first):
+            raise SettingError(exclusive_refusal(first))

@@ -64,7 +64,7 @@ def for_running_jvm(conf: Mapping[str, str], hide_gpus: bool, ship: bool) -> dic
 def _plugin_settings(conf: Mapping[str, str]) -> dict[str, str]:
     if not JAR.is_file():
         raise SettingError(
-            f"jvm=True needs the file {JAR}. Install spark-gpu-bind for the driver's Python, or "
+            f"Masking needs the file {JAR}. Install spark-gpu-bind for the driver's Python, or "
             "send it in a packed environment, in place of a zip file."
         )
     added = {}

@@ -4,10 +4,12 @@ spark-rapids takes allocFraction * (free - reserve) as its executor starts, or e
 does not shrink that to fit minAllocFraction and maxAllocFraction of the card: it fails.
 """
 
+import functools
 import math
 import re
 from collections.abc import Mapping
 
+from spark_gpu_bind import patches
 from spark_gpu_bind.devices.rapids_pool import POOL_VARIABLE, SHARE_SETTING, RapidsPool
 from spark_gpu_bind.errors import SettingError, did_you_mean
 
@@ -27,6 +29,7 @@ _FRACTION, _LEAST, _MOST, _SIZE, _RESERVE, _KIND = (
         *("allocSize", "reserve", "pool"),
     )
 )
+_PLUGIN_LISTS, _MODE = ("spark.plugins", "spark.plugins.defaultList"), "spark.rapids.sql.mode"
 _POOL = f"spark.executorEnv.{POOL_VARIABLE}"
 _ITS_LEAST, _ITS_RESERVE = 0.25, 640 << 20  # spark-rapids' defaults
 _FREE_AT_START = 0.9  # of a small card, after the JVM's context and the reserve
@@ -35,13 +38,13 @@ _UNLESS_UNUSED = f"If nothing but spark-rapids uses the GPUs, set {SHARE_SETTING
 
 
 def is_on(conf: Conf) -> bool:
-    lists = (conf.get(key, "") for key in ("spark.plugins", "spark.plugins.defaultList"))
+    lists = (conf.get(key, "") for key in _PLUGIN_LISTS)
     return PLUGIN in map(str.strip, ",".join(lists).split(","))
 
 
 def uses_gpus(conf: Conf) -> bool:
     """spark.rapids.sql.enabled does not count: the pool is taken even where that is false."""
-    return is_on(conf) and conf.get("spark.rapids.sql.mode", "").strip().lower() != "explainonly"
+    return is_on(conf) and conf.get(_MODE, "").strip().lower() != "explainonly"
 
 
 def asked_share(conf: Conf) -> float | None:
@@ -75,6 +78,23 @@ def refuse_python_support(conf: Conf) -> None:
         raise SettingError(PYTHON_SUPPORT_REFUSAL)
 
 
+@functools.cache
+def refuse_python_support_later() -> None:
+    """Otherwise spark-rapids fails the next Python query, and asks for its own daemon."""
+    from pyspark.sql.conf import RuntimeConfig
+
+    stock_set = RuntimeConfig.set
+
+    @functools.wraps(stock_set)
+    def checked_set(self: RuntimeConfig, key: str, value: str | int | bool) -> None:
+        if key == PYTHON_SUPPORT:
+            names = (*_PLUGIN_LISTS, _MODE)
+            refuse_python_support({n: self.get(n, None) or "" for n in names} | {key: str(value)})
+        stock_set(self, key, value)
+
+    patches.install("pyspark.sql.conf.RuntimeConfig.set", RuntimeConfig, checked_set)
+
+
 def require_one_gpu(conf: Conf, resource: str, masked: bool) -> None:
     """For executors that Spark gives their GPUs, which local[N] does not."""
     amount = conf.get(key := f"spark.executor.resource.{resource}.amount", "0").strip()
@@ -95,9 +115,14 @@ def division(conf: Conf) -> dict[str, str]:
     """
     asked = asked_share(conf)
     if not uses_gpus(conf):
-        return {}
+        return {_POOL: ""} if conf.get(_POOL) else {}
     pool, added = _pool(conf, asked) if _SIZE not in conf else (_exact_pool(conf, asked), {})
     return added | {_POOL: str(pool if _is_pooled(conf) else RapidsPool())}
+
+
+def pool_of(conf: Conf) -> RapidsPool:
+    """What spark-rapids holds once `division` is added."""
+    return RapidsPool.parse(division(conf)[_POOL])
 
 
 def is_divided(conf: Conf) -> bool:

@@ -1,6 +1,6 @@
 """Compile Java in the driver's JVM, add classes to it after it has started, and call them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from py4j.protocol import Py4JJavaError
@@ -36,6 +36,19 @@ def add_to_class_path(jar: Path) -> None:
 def has_resource(name: str) -> bool:
     """Whether a jar of the application has this file. Nothing is loaded."""
     return _loader().getResource(name) is not None
+
+
+def set_properties(values: Mapping[str, str | None]) -> None:
+    """Each new SparkConf starts from these. None removes one."""
+    system = jvm().java.lang.System
+    for key, value in values.items():
+        system.clearProperty(key) if value is None else system.setProperty(key, value)
+
+
+def delete_on_exit(*paths: Path) -> None:
+    """The last is deleted first."""
+    for path in paths:
+        jvm().java.io.File(str(path)).deleteOnExit()
 
 
 def add_jar(spark: SparkSession, jar: Path) -> None:

@@ -9,10 +9,15 @@ from harness import COMMAND, ROOT, run
 from spark_gpu_bind.cli import conf
 from spark_gpu_bind.cli.doctor import properties
 from spark_gpu_bind.cli.main import main
+from spark_gpu_bind.driver.jvm_masking import masks_jvms
 from spark_gpu_bind.errors import SettingError
 
 SHIPPED = sorted((ROOT / "conf").glob("*.conf"))
 SCRIPT = "spark.executor.resource.gpu.discoveryScript"
+RAPIDS, FRACTION = (
+    "spark.plugins com.nvidia.spark.SQLPlugin",
+    "spark.rapids.memory.gpu.allocFraction",
+)
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
@@ -71,7 +76,7 @@ def test_the_sites_settings_are_kept(tmp_path, monkeypatch, capsys, variable, en
     site = tmp_path / "conf/spark-defaults.conf"
     site.parent.mkdir()
     site.write_text(
-        f"spark.dynamicAllocation.enabled=true\r\nspark.pyspark.python /é/python\nspark.authenticate true{ending}"
+        f"spark.task.resource.gpu.amount=2\r\nspark.pyspark.python /é/python\nspark.authenticate true{ending}"
     )
     monkeypatch.delenv("SPARK_CONF_DIR", raising=False)
     monkeypatch.setenv(variable, str(tmp_path if variable == "SPARK_HOME" else site.parent))
@@ -81,7 +86,7 @@ def test_the_sites_settings_are_kept(tmp_path, monkeypatch, capsys, variable, en
     printed, warned = capsys.readouterr()
     kept = {"spark.authenticate": "true", "spark.pyspark.python": "/é/python"}
     assert properties.parse(printed) == kept | ours
-    assert warned.endswith(": spark.dynamicAllocation.enabled\n")
+    assert warned.endswith(": spark.task.resource.gpu.amount\n")
 
 
 def test_missing_defaults_are_an_error_and_not_an_empty_site(tmp_path, monkeypatch, capsys):
@@ -138,8 +143,73 @@ def test_with_an_archive_the_nodes_need_nothing_installed(mode, settings_of):
         (["kubernetes", "--archive", "env.tgz"], "is for yarn"),
         (["standalone", "--deploy-mode", "cluster"], "client mode only"),
         (["local", "--deploy-mode", "cluster", "--jvm"], "client mode only"),
+        (["yarn", "--gpus", "2", "--rapids-share", "0.5"], "exactly one GPU"),
+        (["yarn", "--rapids-share", "50"], "such as 0.3 for 30%"),
+        (["yarn", "--rapids-share", ""], "is empty"),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(arguments, message, capsys):
     status, (printed, said) = main(["conf", *arguments]), capsys.readouterr()
     assert (status, printed) == (1, "") and message in said
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPARK_CONF_DIR", str(tmp_path))
+    return tmp_path / "spark-defaults.conf"
+
+
+@pytest.mark.parametrize("platform", ["standalone", "yarn", "kubernetes", "local"])
+def test_a_sites_dynamic_allocation_stays_on(platform, site, settings_of):
+    site.write_text("spark.dynamicAllocation.enabled true")
+    both = settings_of(platform, "--with-defaults")
+    assert both["spark.dynamicAllocation.enabled"] == "true"
+    assert not [f for f in properties.examine(both) if "allocation" in f.message]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line", "masked", "driver_hidden"),
+    [
+        (["standalone"], "", False, False),
+        (["yarn"], "", True, False),
+        (["yarn", "--jvm"], "", True, True),
+        (["yarn", "--no-jvm"], RAPIDS, False, False),
+        (["yarn"], "spark.gpuBind.jvm OFF", False, False),
+        (["standalone"], RAPIDS, True, True),
+        (["standalone", "--rapids-share", "0.3"], "", True, True),
+        (["kubernetes"], RAPIDS.replace("plugins", "plugins.defaultList"), True, True),
+        (["standalone"], "spark.jars /opt/xgboost4j-spark-gpu_2.12-3.4.0.jar", True, True),
+        (["standalone"], "spark.jars /opt/xgboost4j-spark_2.12-3.4.0.jar", False, False),
+    ],
+)
+def test_jvms_are_masked_where_they_need_it(
+    arguments, line, masked, driver_hidden, site, settings_of
+):
+    site.write_text(line)
+    given = settings_of(*arguments)
+    assert masks_jvms(given) == masked
+    assert given.get("spark.driver.defaultJavaOptions", "").endswith(".jar") == driver_hidden
+
+
+def test_spark_rapids_gets_its_share_and_doctor_names_it(site, settings_of):
+    def said(settings, **options):
+        return [
+            (f.level, f.message)
+            for f in properties.examine(settings, **options)
+            if "rapids" in f.message
+        ]
+
+    plain = settings_of("standalone")
+    assert (
+        FRACTION not in plain
+        and settings_of("standalone", "--rapids-share", " 30%")[FRACTION] == "0.3"
+    )
+    site.write_text(RAPIDS)
+    both = settings_of("standalone", "--with-defaults")
+    assert both[FRACTION] == settings_of("standalone")[FRACTION] == "0.5"
+    assert said(both) == [("ok", "spark-rapids' pool takes 50% of each GPU's free memory.")]
+    assert "exclusive-process" in said(both, exclusive=True)[1][1]
+    assert "takes all of each GPU" in said(plain | properties.parse(RAPIDS))[-1][1]
+    assert said(both | {FRACTION: "1"})[0][0] == "error"
+    site.write_text(f"{RAPIDS}\n{FRACTION} 0.7")
+    assert settings_of("standalone", "--with-defaults")[FRACTION] == "0.7"

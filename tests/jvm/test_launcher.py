@@ -146,7 +146,10 @@ def test_yarn_executors_of_another_profile_lease_or_keep_their_gpus(launch, mach
 
 
 def test_an_exclusive_gpu_cannot_serve_both_spark_rapids_and_python(launch, tmp_path):
-    host, arguments = SimulatedMachine(tmp_path / "host", 1, exclusive=True), given(tmp_path, gpu=["0"])
+    host, arguments = (
+        SimulatedMachine(tmp_path / "host", 1, exclusive=True),
+        given(tmp_path, gpu=["0"]),
+    )
     assert REFUSAL not in launch(*arguments, on=host)
     assert REFUSAL not in launch(*arguments, **{SHARING_VARIABLE: "true"})
     assert "-c DEFAULT" in launch(*arguments, on=host, **{SHARING_VARIABLE: "true"})[REFUSAL]
@@ -185,11 +188,8 @@ def test_a_packed_environment_launches_with_its_own_python(launch, machine, tmp_
             "sees its 2 GPUs",
         ),
         ({DRIVER_OPTIONS_SETTING: "-ea"}, "error", "cannot load the plugin"),
-        (
-            {PLUGINS_SETTING: "", "spark.plugins": "com.nvidia.spark.SQLPlugin"},
-            "warning",
-            "not masked",
-        ),
+        ({PLUGINS_SETTING: "", "spark.jars": "xgboost4j-spark-gpu.jar"}, "warning", "not masked"),
+        ({PLUGINS_SETTING: "", "spark.gpuBind.jvm": "false"}, "warning", "would share"),
     ],
 )
 def test_doctor_advises_on_jvms(change, level, message):

@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import zipfile
 from types import SimpleNamespace
 
 import pytest
@@ -34,6 +35,23 @@ spark = sgb.configure(SparkSession.builder, jvm=True).getOrCreate()
 tasks = spark._jvm.Touch.tasks(spark._jsc, 2)
 pid = spark._jvm.java.lang.management.ManagementFactory.getRuntimeMXBean().getName().split("@")[0]
 print('{"driver": "%s", "pid": %s, "tasks": %s}' % (spark._jvm.Touch.onNativeThread(), pid, tasks))
+"""
+RAPIDS_JOB = """
+import json, os, sys
+import spark_gpu_bind as sgb
+from pyspark.sql import SparkSession
+
+builder = SparkSession.builder
+if "configure" in sys.argv:
+    builder = sgb.configure(builder.config("spark.gpuBind.rapidsShare", 0.7))
+spark = builder.getOrCreate()
+seen = {
+    "fraction": spark.conf.get("spark.rapids.memory.gpu.allocFraction"),
+    "driver": spark._jvm.Touch.onNativeThread(),
+    "pid": os.getppid(),
+    "tasks": json.loads(spark._jvm.Touch.tasks(spark._jsc, 2)),
+}
+print(json.dumps(seen))
 """
 
 
@@ -127,6 +145,25 @@ def test_configure_guards_a_jvm_that_spark_submit_has_started(standalone, touch_
     (tmp_path / "job.py").write_text(LATE_CONFIGURE)
     done = standalone.submit([], "--jars", touch_jar, tmp_path / "job.py")
     assert_masked(last_json(done), standalone.machine)
+
+
+@pytest.mark.parametrize(
+    ("call", "fraction"),
+    [("nothing", "0.5"), pytest.param("configure", "0.7", marks=pytest.mark.thorough)],
+)
+def test_libraries_that_only_spark_submit_names_are_seen(
+    standalone, touch_jar, tmp_path, call, fraction
+):
+    """xgboost4j's GPU build is inside a jar of another name. It can share an exclusive GPU."""
+    (job := tmp_path / "job.py").write_text(RAPIDS_JOB)
+    with zipfile.ZipFile(assembly := tmp_path / "assembly.jar", "w") as jar:
+        jar.writestr("ml/dmlc/xgboost4j/scala/spark/GpuXGBoostPlugin.class", "")
+    plugin = {"spark.plugins": "com.nvidia.spark.SQLPlugin"}
+    result = last_json(
+        standalone.submit([], "--jars", f"{touch_jar},{assembly}", job, call, **plugin)
+    )
+    assert_masked(result, standalone.machine)
+    assert result["fraction"] == fraction
 
 
 def test_a_launcher_that_the_hosts_lack_fails_the_job(standalone, touch_jar):

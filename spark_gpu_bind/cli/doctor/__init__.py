@@ -5,6 +5,7 @@ from json import dumps
 from spark_gpu_bind.cli.doctor import host, packages
 from spark_gpu_bind.cli.doctor import properties as spark_properties
 from spark_gpu_bind.cli.doctor.findings import ERROR
+from spark_gpu_bind.devices.gpu import admits_one_process
 
 
 def main(properties: str | None, json: bool) -> int:
@@ -12,7 +13,8 @@ def main(properties: str | None, json: bool) -> int:
     inventory, findings = host.examine()
     findings += packages.examine(inventory, packages.installed())
     if properties:
-        findings += spark_properties.examine_file(properties)
+        exclusive = any(map(admits_one_process, inventory.gpus if inventory else ()))
+        findings += spark_properties.examine_file(properties, exclusive)
     healthy = all(finding.level != ERROR for finding in findings)
     if json:
         print(dumps({"ok": healthy, "findings": [f._asdict() for f in findings]}, indent=1))

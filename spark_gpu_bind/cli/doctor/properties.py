@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from spark_gpu_bind.cli.doctor import jvm, scheduling
+from spark_gpu_bind.cli.doctor import jvm, rapids, scheduling
 from spark_gpu_bind.cli.doctor.findings import ERROR, OK, WARNING, Finding, in_file
 from spark_gpu_bind.cli.doctor.reading import Conf, MalformedFileError, flag, parse, read
 from spark_gpu_bind.driver.configure import WORKER, WORKER_SETTING
@@ -20,16 +20,19 @@ _EXACT_KEYS = re.compile(
 )
 
 
-def examine_file(path: str) -> list[Finding]:
+def examine_file(path: str, exclusive: bool = False) -> list[Finding]:
     """The findings about a file. Raises SettingError if it cannot be opened as text."""
     try:
-        return examine(read(path))
+        return examine(read(path), exclusive)
     except MalformedFileError as error:
         return [in_file(ERROR, str(error), "Double each backslash, or use forward slashes.")]
 
 
-def examine(conf: Conf) -> list[Finding]:
-    """The findings about a file's settings; a single "ok" where there are none."""
+def examine(conf: Conf, exclusive: bool = False) -> list[Finding]:
+    """The findings about a file's settings; a single "ok" where there are none.
+
+    `exclusive` says that a GPU of this host admits only one process.
+    """
     findings = [*_invisible_characters(conf)]
     try:
         resource = executor_settings(conf).resource_in_conf(conf)
@@ -38,6 +41,7 @@ def examine(conf: Conf) -> list[Finding]:
             _binding(conf),
             scheduling.examine(conf, resource),
             jvm.examine(conf, resource),
+            rapids.examine(conf, resource, exclusive),
         ):
             findings += check
     except SettingError as error:
@@ -95,6 +99,3 @@ def _binding(conf: Conf) -> Iterator[Finding]:
     if not (flag(conf, "spark.python.worker.reuse", True) and daemon):
         remedy = "Turn the daemon and worker reuse on; the hook makes reuse safe."
         yield in_file(WARNING, "Every task pays for a new CUDA context.", remedy)
-    if flag(conf, "spark.dynamicAllocation.enabled", False):
-        remedy = "Turn it off for jobs that train."
-        yield in_file(WARNING, "Dynamic allocation forbids gangs of ranks.", remedy)

@@ -2,7 +2,7 @@
 
 import os
 
-from spark_gpu_bind.binding import leases
+from spark_gpu_bind.binding import leases, memory_share
 from spark_gpu_bind.errors import AddressError, SettingError
 from spark_gpu_bind.executor import failed_gpus
 from spark_gpu_bind.executor.pool.registry import Pool, WorkerEntry
@@ -40,7 +40,7 @@ def from_spark(pool: Pool, header: TaskHeader, settings: Settings) -> TaskGpus |
                 "of a GPU it holds. Build the session with configure(), or set spark.executorEnv."
                 "SPARK_GPU_BIND_TASK_GPUS to the task's GPU amount."
             )
-        given.limit = share if share < 1 else None
+        given.limit = memory_share.of_card(given.gpus[0], share) if share < 1 else None
     return given.unless_failed(pool.folder, header.task)
 
 

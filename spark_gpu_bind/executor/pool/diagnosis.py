@@ -5,6 +5,7 @@ import re
 import socket
 from dataclasses import dataclass
 
+from spark_gpu_bind.devices import rapids_pool
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.devices.out_of_memory import tells_of_out_of_memory
 from spark_gpu_bind.errors import GpuFailedError
@@ -37,6 +38,8 @@ class Diagnosis:
             cause = "The above exception was the direct cause of the following exception:"
             return f"\n{cause}\n\n{kind}: {failed}\n"
         if self.given.exclusive and _BUSY.search(traceback):
+            if rapids_pool.planned() or rapids_pool.is_in_this_executor():
+                return f"\nspark_gpu_bind: {rapids_pool.exclusive_refusal(self.given)}\n"
             return _EXCLUSIVE
         return self.of_memory(traceback)
 
@@ -51,6 +54,8 @@ class Diagnosis:
             return ""
         memories = sampler.memory(self.evictor.pool.folder, self.given.gpus)
         lines = [self._holders(gpu, memories.get(gpu)) for gpu in self.given.gpus]
+        if of_pool := rapids_pool.advice(self.given.gpus[0].memory):
+            lines.append(of_pool)
         if self.given.limit:
             lines.append(
                 f"SPARK_GPU_BIND_MEMORY_SHARE holds this task to {self.given.limit:.0%} of the "

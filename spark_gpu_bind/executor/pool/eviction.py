@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from spark_gpu_bind import logs, processes
+from spark_gpu_bind.devices import rapids_pool
 from spark_gpu_bind.devices.gpu import Gpu
 from spark_gpu_bind.executor.pool import holdings
 from spark_gpu_bind.executor.pool.arrival import Arrival
@@ -55,12 +56,13 @@ class Evictor:
     def _surplus(
         self, memory: Memory, workers: list[WorkerEntry], idle: list[WorkerEntry], arrival: Arrival
     ) -> list[WorkerEntry]:
-        allowed = self.settings.idle_memory * memory.total
+        pooled = rapids_pool.held_bytes(memory.total)
+        allowed = self.settings.idle_memory * (memory.total - pooled)
         if memory.used - SMALL_BYTES <= allowed:
             return []
         found = holdings.holdings(memory, workers)
         if not holdings.is_complete(memory, found):
-            if memory.used - SMALL_BYTES * len(workers) <= allowed:
+            if memory.used - pooled - SMALL_BYTES * len(workers) <= allowed:
                 return []
             wanted = arrival.wanted_among(idle, self.settings)
             return [entry for entry in idle if entry not in wanted]

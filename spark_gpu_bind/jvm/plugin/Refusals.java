@@ -17,6 +17,10 @@ import scala.collection.immutable.Map$;
 final class Refusals extends SparkListener implements Runnable {
   private static final Pattern NO_LAUNCHER =
       Pattern.compile("Cannot run program|(code|status):? 12[67]\\b|sparkgpubind.MaskPlugin");
+  private static final Pattern OTHER_AMOUNT =
+      Pattern.compile("is less than what the user requested|doesn't exist in profile id");
+  private static final String UNMASKED =
+      " To leave the JVMs unmasked, pass jvm=False to configure, or --no-jvm to conf.";
   private final SparkContext spark;
   private final String launcher;
   private final Set<String> reported = new HashSet<String>();
@@ -35,10 +39,16 @@ final class Refusals extends SparkListener implements Runnable {
   }
 
   public synchronized void onExecutorRemoved(SparkListenerExecutorRemoved event) {
-    if (!reported.contains(event.executorId()) && NO_LAUNCHER.matcher(event.reason()).find()) {
+    if (reported.contains(event.executorId())) return;
+    if (OTHER_AMOUNT.matcher(event.reason()).find()) {
+      refuse(event.executorId(), "Its resource profile asks for another number of GPUs than "
+          + "spark.executor.resource.* does, which is all that its launcher can know. Let stages "
+          + "change only their tasks' requests, or let YARN isolate GPUs." + UNMASKED);
+    } else if (NO_LAUNCHER.matcher(event.reason()).find()) {
       refuse(event.executorId(), "Its launcher, " + launcher + "/bin/java, did not run or found no "
           + "Python or Java. Install spark-gpu-bind at that path on every host, or set "
-          + "spark.gpuBind.launcher and spark.gpuBind.python. Spark said: " + event.reason());
+          + "spark.gpuBind.launcher and spark.gpuBind.python." + UNMASKED + " Spark said: "
+          + event.reason());
     }
   }
 
