@@ -78,6 +78,7 @@ def test_client_mode_with_a_packed_environment(node, archive):
         PYSPARK_PYTHON="./environment/bin/python",
     )
     check_everything(node, seen, f"{HDFS}/models/client")
+    assert {task["jvm_mask"] for task in seen["tasks"]} == {",".join(node.machine.uuids)}
 
 
 @pytest.mark.thorough
@@ -97,7 +98,7 @@ def test_cluster_mode_with_a_packed_environment(node, archive):
 
 
 def test_two_executors_on_one_node_lease_different_gpus_for_their_jvms(node, archive):
-    options = ["yarn", "--deploy-mode", "cluster", "--jvm", "--archive", archive]
+    options = ["yarn", "--deploy-mode", "cluster", "--archive", archive]
     settings = ["--properties-file", tour.printed_settings(node, *options)]
     seen = submit(node, *settings, "--num-executors", 2, tour.JOB, "-", "run")
     assert len(seen["audit"]["executors"]) == 2
@@ -132,6 +133,20 @@ def test_client_mode_ships_the_launcher_too(node):
     seen = submit(node, *arguments, PYSPARK_PYTHON=python)
     tour.check_binding(seen, node.machine.uuids)
     tour.check_jvms(seen)
+
+
+@pytest.mark.thorough
+def test_executors_of_other_profiles_are_masked_or_refused(node, archive):
+    dynamic = {
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.shuffleTracking.enabled": "true",
+        "spark.scheduler.minRegisteredResourcesRatio": 0,
+    }
+    arguments = [*shipped("yarn"), "--archives", archive, *flags(dynamic)]
+    job = tour.JOB.with_name("profiles.py")
+    seen = submit(node, *arguments, job, PYSPARK_PYTHON="./environment/bin/python")
+    assert seen["masks"] == node.machine.uuids[:1]
+    assert "asks for another number of GPUs" in seen["refusal"]
 
 
 def test_a_resumable_write_to_hdfs(node):

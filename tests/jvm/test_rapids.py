@@ -16,6 +16,12 @@ from spark_gpu_bind.testing import SimulatedMachine, hold_gpu_memory, simulated_
 
 pytestmark = pytest.mark.slow
 FRACTION = "spark.rapids.memory.gpu.allocFraction"
+HOLD_GPU_1 = """
+from spark_gpu_bind.testing import hold_gpu_memory, touch_gpu
+touch_gpu(1)
+print(hold_gpu_memory(7 << 30))
+input()
+"""
 
 
 def with_rapids(jar, conf=(), **options):
@@ -44,12 +50,9 @@ class TestOnACluster:
         assert spark._jvm.Touch.onNativeThread() == "error 100"
 
     def test_the_pool_does_not_count_against_idle_workers(self, cluster):
-        spark, own = cluster.spark, cluster.machine.uuids[1]
-        pool = (
-            "from spark_gpu_bind.testing.touch import *; hold_gpu_memory(7 << 30); print(); input()"
-        )
-        with started(pool, cluster.machine, CUDA_VISIBLE_DEVICES=own) as holder:
-            holder.stdout.readline()
+        spark = cluster.spark
+        with started(HOLD_GPU_1, cluster.machine) as holder:
+            assert holder.stdout.readline()
             pid = F.udf(lambda _: touch_gpu() and os.getpid(), "long", useArrow=False)
             idle = spark.range(0, 1, 1, 1).select(pid("id")).first()[0]
             each_task(spark, touch_gpu, 1)
@@ -103,6 +106,6 @@ def test_unmasked_on_request_an_exclusive_gpu_is_explained(touch_jar):
             "from spark_gpu_bind.testing.touch import *; print(touch_gpu()); input()",
             cluster.machine,
         ) as holder:
-            holder.stdout.readline()
+            assert holder.stdout.readline()
             with pytest.raises(Exception, match="exclusive-process mode, so spark-rapids"):
                 each_task(spark, touch_gpu, 1)

@@ -18,7 +18,7 @@ warnings.filterwarnings("error", "Rows go through Arrow")
 model_path, *steps = sys.argv[1:]
 builder = SparkSession.builder
 if "ship" in steps:
-    builder = sgb.configure(builder, ship=True, jvm="jvm" in steps)
+    builder = sgb.configure(builder, ship=True, jvm="jvm" in steps or None)
 spark = builder.getOrCreate()
 
 
