@@ -7,6 +7,7 @@ the columns come from Spark's own scans.
 import contextlib
 import random
 import re
+import time
 
 import numpy as np
 import pytest
@@ -156,6 +157,25 @@ def test_a_scan_s_columns_reach_a_scorer_and_its_results_come_back_as_columns(sp
     assert "ColumnarToRow" in final_plan(whole)
 
 
+def test_results_of_each_kind_meet_their_rows_when_they_come_slowly(spark, stored):
+    """Under spark-rapids, a batch's first results do not wait for its last."""
+    table = stored(spark.range(0, 4000, 1, 1).selectExpr("id", "array(string(id), null) words"))
+
+    def model(ids):
+        time.sleep(0.7)
+        return [None if n % 7 == 0 else {"v": [n, n], "odd": n % 2 == 1, "s": f"é{n}"} for n in ids.tolist()]
+
+    score = scorer(model, "v array<double>, odd boolean, s string", batch_size=1000)
+    scored = score.with_column(table, "y", "id").selectExpr("id + 1", "words", "y")
+    assert [plain(row) for row in scored.collect()] == [
+        [n + 1, [str(n), None], None if n % 7 == 0 else [[n, n], n % 2 == 1, f"é{n}"]] for n in range(4000)
+    ]
+    assert not re.search("BackToHost|ToGpu|RowToColumnar", final_plan(scored))
+    assert len(scored.limit(3).collect()) == 3
+    only_results = score.with_column(table.where("id < 9"), "y", "id").select(F.count("y"))
+    assert only_results.first()[0] == 7
+
+
 def test_two_uses_of_a_scorer_that_keep_other_columns_share_no_wrong_shuffle(spark, stored):
     table = stored(spark.range(0, 500, 1, 2).selectExpr("id a", "id + 1000 b"))
     add = scorer(lambda a, b: a + b, "long")
@@ -196,7 +216,8 @@ def test_a_joined_table_is_fitted_and_scored_without_becoming_rows(spark, engine
         if engine == "explained":
             assert_all_on_gpu_below(scored, "CountedExec")
         else:
-            assert_no_rows_below(final_plan(scored), "Scorer")
+            assert_no_rows_below(plan := final_plan(scored), "Scorer")
+            assert not re.search("BackToHost|ToGpu|RowToColumnar", plan), plan
 
     blocks = deliver(joined.select(F.array(*FEATURES), "label"), 2, True, True)
     assert len(blocks.partitions.collect()) == 2

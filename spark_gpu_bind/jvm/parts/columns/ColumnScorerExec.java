@@ -54,6 +54,7 @@ public final class ColumnScorerExec extends ArrowEvalPythonExec {
     kept.remove(kept.size() - 1);
     int[] sent = Columns.positions(Plans.list(call().children()), child());
     Job job = new Job(child().schema(), schema(), sent, Columns.positions(kept, child()), lanes.carrier(call(), result(), child()));
+    job.onGpu = StayOnGpu.givesGpuBatches(child());
     return Columns.batchesOf(child()).mapPartitions(job).rdd();
   }
 
@@ -69,6 +70,7 @@ public final class ColumnScorerExec extends ArrowEvalPythonExec {
     final StructType input, output;
     final int[] sent, kept, read;
     final Catalog.Carrier carrier;
+    boolean onGpu;
 
     Job(StructType input, StructType output, int[] sent, int[] kept, Catalog.Carrier carrier) {
       this.input = input;
@@ -79,8 +81,16 @@ public final class ColumnScorerExec extends ArrowEvalPythonExec {
       read = Columns.distinct(sent, kept);
     }
 
+    /** For batches of just the model's columns, and to give just its results. */
+    Job withSentColumnsAlone() {
+      StructType types = new StructType();
+      int[] all = new int[sent.length];
+      for (int n = 0; n < all.length; n++) types = types.add(input.fields()[sent[all[n] = n]]);
+      return new Job(types, new StructType().add(output.fields()[kept.length]), all, new int[0], carrier);
+    }
+
     public Iterator call(Object batches) {
-      return new ScoredBatches((Iterator) batches, this);
+      return onGpu ? (Iterator) new ScoredOnGpu((Iterator) batches, this) : new ScoredBatches((Iterator) batches, this);
     }
   }
 }

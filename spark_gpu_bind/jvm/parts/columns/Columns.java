@@ -26,7 +26,7 @@ public final class Columns extends Strategy implements Catalog.ColumnRoute {
     if (columns == null || columns.size() != 2 || !(Plans.owner(columns.get(1)) instanceof Catalog.BlockRoute)) return null;
     Alias name = (Alias) columns.get(1);
     List arguments = Plans.list(((Invoke) name.child()).arguments());
-    if (!hasColumnarEngine(plan) || !(arguments.get(3) instanceof CreateNamedStruct)) return null;
+    if (!hasColumnarEngine(new PlanLater(plan)) || !(arguments.get(3) instanceof CreateNamedStruct)) return null;
     CreateNamedStruct row = (CreateNamedStruct) arguments.get(3);
     if (!ColumnCopy.takes((org.apache.spark.sql.types.DataType) (Object) row.dataType())) return null;
 
@@ -43,7 +43,7 @@ public final class Columns extends Strategy implements Catalog.ColumnRoute {
 
   public SparkPlan byColumns(ArrowEvalPython scorer, AttributeSet kept, Catalog.RowRoute lanes) {
     PythonUDF call = (PythonUDF) scorer.udfs().head();
-    if (!hasColumnarEngine(scorer) || !ColumnCopy.takes(call.dataType())) return null;
+    if (!hasColumnarEngine(new PlanLater(scorer)) || !ColumnCopy.takes(call.dataType())) return null;
     for (Object column : Plans.list(call.children())) if (!(column instanceof Attribute)) return null;
     List read = new ArrayList(), results = new ArrayList();
     for (Object each : Plans.list(scorer.child().output())) {
@@ -55,6 +55,7 @@ public final class Columns extends Strategy implements Catalog.ColumnRoute {
     }
     results.add(scorer.resultAttrs().head());
     SparkPlan child = new PlanLater(givingToHost(scorer.child(), read));
+    StayOnGpu.install(child.session().sessionState());
     return new ColumnScorerExec(scorer.udfs(), Plans.seq(results), child, scorer.evalType(), lanes);
   }
 

@@ -18,7 +18,7 @@ import org.apache.spark.sql.vectorized.ColumnarBatch;
 
 /** Cuts an engine's batches into Arrow streams, each of one batch that is small enough for the CPU's cache. */
 final class PieceCutter implements WritableByteChannel {
-  private static final int PIECE_BYTES = 2 << 20, LEAST_COLUMN_BYTES = 4 << 10;
+  private static final int PIECE_BYTES = 2 << 20, COLUMN_BYTES = 32 << 10;
 
   /** The stream that was last written. The next one takes its place. */
   byte[] bytes = new byte[0];
@@ -51,8 +51,9 @@ final class PieceCutter implements WritableByteChannel {
     memory = ArrowUtils$.MODULE$.rootAllocator().newChildAllocator("spark_gpu_bind", 0, Long.MAX_VALUE);
     piece = VectorSchemaRoot.create(schema, memory);
     int rows = Math.min(end - first, rowsToTry);
+    long room = PIECE_BYTES + (long) COLUMN_BYTES * columns.length; // each column costs time, however short
     for (int n = 0; n < columns.length; n++) {
-      long share = Math.max((PIECE_BYTES - memory.getAllocatedMemory()) / 2, 0) + PIECE_BYTES / columns.length + LEAST_COLUMN_BYTES;
+      long share = Math.max(room - memory.getAllocatedMemory(), 0) / 2 + room / columns.length;
       ColumnCopy copy = new ColumnCopy(batch.column(columns[n]), chosen, first);
       rows = copy.into(piece.getVector(n), types.fields()[columns[n]].dataType(), rows, share);
     }

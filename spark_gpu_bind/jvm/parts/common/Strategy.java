@@ -4,7 +4,6 @@ import java.util.List;
 import org.apache.spark.sql.SparkSession;
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.catalyst.trees.TreeNodeTag;
-import org.apache.spark.sql.execution.PlanLater;
 import org.apache.spark.sql.execution.SparkPlan;
 import org.apache.spark.sql.execution.SparkStrategy;
 import org.apache.spark.sql.internal.SessionState;
@@ -27,8 +26,8 @@ public abstract class Strategy extends SparkStrategy implements Catalog.Rules {
   }
 
   /** Whether spark-rapids or Comet is about to take over this plan. */
-  static boolean hasColumnarEngine(LogicalPlan plan) {
-    SessionState state = new PlanLater(plan).session().sessionState();
+  static boolean hasColumnarEngine(SparkPlan plan) {
+    SessionState state = plan.session().sessionState();
     for (Object rule : Plans.list(state.columnarRules())) {
       String name = rule.getClass().getName();
       if (name.startsWith("com.nvidia.spark.rapids.") && isOn(state, "spark.rapids.sql.enabled")) return true;

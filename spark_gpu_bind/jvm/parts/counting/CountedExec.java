@@ -44,11 +44,13 @@ public final class CountedExec extends ArrowEvalPythonExec {
   }
 
   public boolean supportsColumnar() {
-    return usual != null && plain().supportsColumnar();
+    if (usual == null) return false;
+    // Spark's own way to take columns would get a query stage's, which spark-rapids leaves on the GPU.
+    return plain().supportsColumnar() && !(usual.getClass() == ArrowEvalPythonExec.class && Strategy.hasColumnarEngine(this));
   }
 
   public boolean supportsRowBased() {
-    return usual == null || plain().supportsRowBased();
+    return !supportsColumnar() || plain().supportsRowBased();
   }
 
   public Map metrics() {

@@ -23,7 +23,7 @@ public final class Packing extends Strategy {
     Object outer = planning.get();
     // The session's planner would plan a stream without its state.
     if (plan == outer || !sendsRows(plan) || plan.isStreaming()) return null;
-    if (hasColumnarEngine(plan)) return null; // our node would keep the engine from all above the scan
+    if (hasColumnarEngine(new PlanLater(plan))) return null; // our node would keep the engine from all above the scan
     planning.set(plan);
     try {
       SparkPlan usual = (SparkPlan) new PlanLater(plan).session().sessionState().planner().plan(plan).next();
