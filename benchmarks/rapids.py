@@ -91,7 +91,9 @@ def main():
         sample, errors = boosting.joined(bench).limit(20_000).toPandas().to_numpy(), {}
         for name in ("ours, spark-rapids off", "ours, spark-rapids on", "peer"):
             if model := bench.answers.get(f"fit: {name}"):
-                predicted = model.get_booster().inplace_predict(sample[:, :-1], validate_features=False)
+                predicted = model.get_booster().inplace_predict(
+                    sample[:, :-1], validate_features=False
+                )
                 errors[name] = np.std(predicted - sample[:, -1])
         bench.agree(errors, 0.05)
         bench.agree({name: bench.answers.get(f"transform: {name}") for name in errors}, 0.01)

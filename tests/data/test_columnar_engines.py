@@ -30,7 +30,9 @@ SWITCHES = "spark.rapids.sql.enabled", "spark.comet.enabled"
 FEATURES = [f"f{n}" for n in range(12)]
 only_for_rapids = pytest.mark.skipif(spark_version() != (4, 2), reason="it needs Spark 4.2")
 ENGINES = [
-    pytest.param("comet", marks=pytest.mark.skipif(spark_version() not in COMETS, reason="no Comet")),
+    pytest.param(
+        "comet", marks=pytest.mark.skipif(spark_version() not in COMETS, reason="no Comet")
+    ),
     pytest.param("explained", marks=only_for_rapids),
     pytest.param("rapids", marks=[only_for_rapids, pytest.mark.hardware]),
 ]
@@ -57,8 +59,16 @@ def spark(engine):
         conf["spark.rapids.sql.explain"] = "NONE"
     (jar,) = maven_jars(name, without=["*:*"])
     conf |= {f"spark.{who}.extraClassPath": jar for who in ("driver", "executor")}
-    conf |= {"spark.sql.session.timeZone": "UTC", "spark.task.maxFailures": 1, **dict.fromkeys(SWITCHES, True)}
-    options = {"task_gpus": 0.5, "memory_mb": 2048, "conf": conf | {"spark.sql.ansi.enabled": False}}
+    conf |= {
+        "spark.sql.session.timeZone": "UTC",
+        "spark.task.maxFailures": 1,
+        **dict.fromkeys(SWITCHES, True),
+    }
+    options = {
+        "task_gpus": 0.5,
+        "memory_mb": 2048,
+        "conf": conf | {"spark.sql.ansi.enabled": False},
+    }
     with contextlib.ExitStack() as stack:
         if engine == "rapids":
             yield stack.enter_context(embedded_cluster(["0"], **options))
@@ -78,10 +88,14 @@ def stored(spark, tmp_path):
 
 @pytest.fixture
 def joined(spark, stored):
-    values = [f"nullif(float(sin(id * {n + 1})), float(sin(7))) {name}" for n, name in enumerate(FEATURES)]
+    values = [
+        f"nullif(float(sin(id * {n + 1})), float(sin(7))) {name}" for n, name in enumerate(FEATURES)
+    ]
     facts = stored(spark.range(0, 30_000, 1, 3).selectExpr("id", "int(id % 9) shop", *values))
     shops = stored(spark.range(8).selectExpr("int(id) shop", "float(id) size"))
-    return facts.join(F.broadcast(shops), "shop").withColumn("label", F.expr("if(f0 * f1 > 0, 1, 0)"))
+    return facts.join(F.broadcast(shops), "shop").withColumn(
+        "label", F.expr("if(f0 * f1 > 0, 1, 0)")
+    )
 
 
 @contextlib.contextmanager
@@ -113,12 +127,18 @@ def description(*batches):
     return [repr(plain(row)) for row in zip(*lists, strict=True)]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, 7))])
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, 7))]
+)
 def test_generated_tables_and_plans_give_sparks_rows(spark, stored, seed):
     table = random_table(spark, seed)
     table = stored(table.drop(*(name for name, kind in table.dtypes if kind == "vector")))
     frame = list(PLANS.values())[seed](table)
-    taken = [name for name, kind in frame.dtypes if re.fullmatch(r"(array<)?(float|double|string|binary)>?", kind)]
+    taken = [
+        name
+        for name, kind in frame.dtypes
+        if re.fullmatch(r"(array<)?(float|double|string|binary)>?", kind)
+    ]
     describe = scorer(description, "string", ragged=True, batch_size=77)
     with without_engine(spark):
         expected = rows_of(describe.with_column(frame, "seen", "id", *taken))
@@ -140,11 +160,15 @@ def test_a_scan_s_columns_reach_a_scorer_and_its_results_come_back_as_columns(sp
     )
 
     def model(x, text):
-        return [{"doubled": 2 * row, "size": len(words)} for row, words in zip(x, text, strict=True)]
+        return [
+            {"doubled": 2 * row, "size": len(words)} for row, words in zip(x, text, strict=True)
+        ]
 
     score = scorer(model, "doubled array<float>, size int", ragged=True, skip_nulls=True)
     scored = score.with_column(table, "y", "x", "text")
-    right = "y.doubled <=> transform(x, v -> 2 * v) and y.size <=> if(x is null, null, length(text))"
+    right = (
+        "y.doubled <=> transform(x, v -> 2 * v) and y.size <=> if(x is null, null, length(text))"
+    )
     right += " and unix_seconds(at) = id and tags[string(id)][0] <=> if(id % 3 = 0, null, id)"
     counted = scored.select(F.count_if(F.expr(right)), F.count_distinct("id"))
     assert tuple(counted.collect()[0]) == (40_000, 40_000)
@@ -163,12 +187,16 @@ def test_results_of_each_kind_meet_their_rows_when_they_come_slowly(spark, store
 
     def model(ids):
         time.sleep(0.7)
-        return [None if n % 7 == 0 else {"v": [n, n], "odd": n % 2 == 1, "s": f"é{n}"} for n in ids.tolist()]
+        return [
+            None if n % 7 == 0 else {"v": [n, n], "odd": n % 2 == 1, "s": f"é{n}"}
+            for n in ids.tolist()
+        ]
 
     score = scorer(model, "v array<double>, odd boolean, s string", batch_size=1000)
     scored = score.with_column(table, "y", "id").selectExpr("id + 1", "words", "y")
     assert [plain(row) for row in scored.collect()] == [
-        [n + 1, [str(n), None], None if n % 7 == 0 else [[n, n], n % 2 == 1, f"é{n}"]] for n in range(4000)
+        [n + 1, [str(n), None], None if n % 7 == 0 else [[n, n], n % 2 == 1, f"é{n}"]]
+        for n in range(4000)
     ]
     assert not re.search("BackToHost|ToGpu|RowToColumnar", final_plan(scored))
     assert len(scored.limit(3).collect()) == 3
@@ -190,21 +218,46 @@ def test_rows_from_a_shuffle_a_cache_or_a_list_are_scored(spark, stored, direct_
     table = stored(spark.range(0, 3000, 1, 6).selectExpr("id", "string(id) text"))
     twice = scorer(lambda x: 2 * x, "long", direct_read=direct_read)
     listed = spark.createDataFrame([(n, str(n)) for n in range(3000)], table.schema)
-    for source in (table.repartition(7, "text"), table.where("id >= 0").cache(), listed, table.coalesce(2)):
+    for source in (
+        table.repartition(7, "text"),
+        table.where("id >= 0").cache(),
+        listed,
+        table.coalesce(2),
+    ):
         rows = twice.with_column(source, "y", "id").collect()
         assert sorted(map(tuple, rows)) == [(n, str(n), 2 * n) for n in range(3000)]
     spark.catalog.clearCache()
 
 
-@pytest.mark.parametrize("seed", [3, 8, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(9, 35))])
+@pytest.mark.parametrize(
+    "seed", [3, 8, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(9, 35))]
+)
 def test_each_row_is_scored_once(spark, stored, tmp_path, seed):
     table = stored(spark.range(0, 140, 1, 3).selectExpr("id", "int(id % 4) k", "string(id) text"))
     before, after = random_steps(seed)
     assert_scored_once(table, Sampler(tmp_path), before, after)
 
 
+def test_a_resumable_write_scores_what_is_missing(spark, stored, tmp_path):
+    table, sampler = stored(spark.range(0, 140, 1, 3)), Sampler(tmp_path)
+    output, answers = str(tmp_path / "output"), {}
+    for rows in (table.where("id < 50"), table):
+        sgb.write_resumable(
+            rows, lambda todo: sampler.score.with_column(todo, "y", "id"), output, key="id"
+        )
+        assert not answers.keys() & (more := sampler.answers()).keys()
+        answers |= more
+    assert sorted(map(tuple, spark.read.parquet(output).collect())) == sorted(answers.items())
+    assert len(answers) == 140
+
+
 def test_a_joined_table_is_fitted_and_scored_without_becoming_rows(spark, engine, joined):
-    options = {"features": [*FEATURES, "size"], "n_estimators": 4, "device": "cpu", "progress": False}
+    options = {
+        "features": [*FEATURES, "size"],
+        "n_estimators": 4,
+        "device": "cpu",
+        "progress": False,
+    }
     for kind in (XGBRegressor, XGBClassifier):
         model = kind(**options).fit(joined)
         scored = model.transform(joined).select("id", "f3", "prediction")

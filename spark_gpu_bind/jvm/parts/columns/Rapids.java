@@ -21,12 +21,12 @@ final class Rapids {
 
   /** It lets only a few tasks work on the GPU at once, and one that waits for Python must not be among them. */
   void holdGpu(boolean hold) {
-    call(type(PACKAGE + "GpuSemaphore"), hold ? "acquireIfNecessary" : "releaseIfNecessary", new Object[] {TaskContext.get()});
+    call(scalaObject("GpuSemaphore"), hold ? "acquireIfNecessary" : "releaseIfNecessary", new Object[] {TaskContext.get()});
   }
 
   /** Runs the work again once spark-rapids has made room, if the pool was full. */
   Object retrying(scala.Function0 work) {
-    return call(type(PACKAGE + "RmmRapidsRetryIterator"), "withRetryNoSplit", new Object[] {work});
+    return call(scalaObject("RmmRapidsRetryIterator"), "withRetryNoSplit", new Object[] {work});
   }
 
   ColumnVector onHost(ColumnVector column) {
@@ -37,9 +37,9 @@ final class Rapids {
   AutoCloseable spillable(ColumnarBatch batch, int[] which) {
     ColumnVector[] columns = new ColumnVector[which.length];
     for (int n = 0; n < which.length; n++) columns[n] = (ColumnVector) call(batch.column(which[n]), "incRefCount", new Object[0]);
-    Object priority = call(type(PACKAGE + "SpillPriorities"), "ACTIVE_ON_DECK_PRIORITY", new Object[0]);
+    Object priority = call(scalaObject("SpillPriorities"), "ACTIVE_ON_DECK_PRIORITY", new Object[0]);
     Object[] given = {new ColumnarBatch(columns, batch.numRows()), priority};
-    return (AutoCloseable) call(type(PACKAGE + "SpillableColumnarBatch"), "apply", given);
+    return (AutoCloseable) call(scalaObject("SpillableColumnarBatch"), "apply", given);
   }
 
   /** Fills the start of `columns` with some rows of a spillable batch. */
@@ -90,6 +90,14 @@ final class Rapids {
 
   private ColumnVector wrapped(Object cudfColumn, DataType type) {
     return (ColumnVector) call(type(PACKAGE + "GpuColumnVector"), "from", new Object[] {cudfColumn, type});
+  }
+
+  private Object scalaObject(String name) {
+    try {
+      return type(PACKAGE + name + "$").getField("MODULE$").get(null);
+    } catch (ReflectiveOperationException error) {
+      throw new LinkageError(error.toString(), error);
+    }
   }
 
   private Class type(String name) {
