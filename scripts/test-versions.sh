@@ -10,8 +10,9 @@ install_only=
 [ "${1:-}" != --install-only ] || { install_only=1 && shift; }
 # The newest XGBoost is published only as the GPU build, which also runs on CPUs.
 newest='xgboost>=3.5'
+for_rapids='pyspark==4.2.0' # its jar names each Spark that it fits
 [ $# -gt 0 ] || set -- 'pyspark==3.5.*' 'pyspark==4.0.*' 'pyspark==4.1.*' 'pyspark==4.2.*' \
-    'xgboost-cpu==2.1.*' "$newest"
+    "$for_rapids" 'xgboost-cpu==2.1.*' "$newest"
 
 failed=
 for requirement in "$@"; do
@@ -37,8 +38,15 @@ for requirement in "$@"; do
     esac
     left_out='hardware or cluster or torch' files=tests
     case "${THOROUGH:+every test of }$requirement" in
+    "$for_rapids")
+        left_out="$left_out or thorough" files=tests/data/test_columnar_engines.py
+        ;;
     pyspark==4.*) # between the oldest and the newest: the hook's protocol, and that our Java fits
         files=tests/executor/test_hook.py
+        case "$requirement" in pyspark==4.1.*) # the newest that Comet fits
+            left_out="$left_out or thorough" files="$files tests/data/test_columnar_engines.py"
+            ;;
+        esac
         ;;
     pyspark*) # without the files that start a cluster for a test or two
         left_out="$left_out or thorough"

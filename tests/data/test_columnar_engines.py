@@ -10,6 +10,7 @@ import re
 import time
 
 import numpy as np
+import pyspark
 import pytest
 from clusters.downloads import maven_jars
 from generated import PLANS, delivered, plain, random_table
@@ -28,7 +29,7 @@ COMETS = {(3, 5): "3.5_2.12", (4, 1): "4.1_2.13"}
 RAPIDS = "com.nvidia:rapids-4-spark_2.13:26.08.1"
 SWITCHES = "spark.rapids.sql.enabled", "spark.comet.enabled"
 FEATURES = [f"f{n}" for n in range(12)]
-only_for_rapids = pytest.mark.skipif(spark_version() != (4, 2), reason="it needs Spark 4.2")
+only_for_rapids = pytest.mark.skipif(pyspark.__version__ != "4.2.0", reason="needs Spark 4.2.0")
 ENGINES = [
     pytest.param(
         "comet", marks=pytest.mark.skipif(spark_version() not in COMETS, reason="no Comet")
@@ -245,7 +246,8 @@ def test_a_resumable_write_scores_what_is_missing(spark, stored, tmp_path):
         sgb.write_resumable(
             rows, lambda todo: sampler.score.with_column(todo, "y", "id"), output, key="id"
         )
-        assert not answers.keys() & (more := sampler.answers()).keys()
+        more = sampler.answers()
+        assert not answers.keys() & more.keys()
         answers |= more
     assert sorted(map(tuple, spark.read.parquet(output).collect())) == sorted(answers.items())
     assert len(answers) == 140

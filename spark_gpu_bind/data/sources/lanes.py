@@ -2,8 +2,8 @@
 
 jvm/parts/lanes/Lane.java writes a lane. A place is 12 bytes: the lane, the row's size, and how many
 bytes the lane had taken before it. That of a large row is padded with a multiple of 8 bytes. A row
-that found its lane full stands in the input itself. Beside a columnar engine, pieces of columns take
-the place of rows: each is an Arrow stream.
+that found its lane full stands in the input itself. Beside a columnar engine, pieces of columns
+take the place of rows: each is an Arrow stream.
 
 No place is read after its reuse: the JVM reuses only what this reader has released, which is an
 unbroken run of rows that it has already copied. A lane serves one task, and is never used again.
