@@ -67,11 +67,11 @@ def for_new_session(conf: Conf, jvm: bool | None, guard: bool, ship: bool) -> di
     in_process = is_in_process(conf.get("spark.master", "local"))
     added = {CHOICE_SETTING: "false"} if jvm is False else {}
     if (masked := choice(conf, jvm)) is None:
-        reason = why_masked(conf)
-        masked = _can_mask(reason) and not (reason == ON_YARN and jvm_masking.masks_jvms(conf))
+        reason, already = why_masked(conf), jvm_masking.masks_jvms(conf)
+        masked = bool(reason) and (JAR.is_file() if already else _can_mask(reason))
         guard = guard and reason != ON_YARN  # nothing in the driver's JVM would use a GPU
         # Nobody was told to install the package at the driver's path on YARN's nodes.
-        ship = ship or not (jvm_masking.LAUNCHER_SETTING in conf or jvm_masking.masks_jvms(conf))
+        ship = ship or not (jvm_masking.LAUNCHER_SETTING in conf or already)
     rapids.refuse_python_support(conf)
     added |= rapids.division(conf)
     if not in_process:
@@ -105,15 +105,14 @@ def check_running_session(conf: Conf, jvm: bool | None) -> None:
 
 
 def _can_mask(reason: str) -> bool:
-    if reason and not JAR.is_file():
+    if not JAR.is_file():
         _object(
             f"The JVMs cannot be masked without the file {JAR}, so {reason}. Install "
             "spark-gpu-bind for the driver's Python, or send it in a packed environment, in place "
             "of a zip file.",
             reason,
         )
-        return False
-    return bool(reason)
+    return JAR.is_file()
 
 
 def _object(message: str, reason: str) -> None:

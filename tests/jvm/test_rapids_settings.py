@@ -1,9 +1,15 @@
 """How a card is divided, and which settings are refused. No Spark runs here."""
 
+import re
+import sys
+import textwrap
+
 import pytest
+from harness import run
 
 from spark_gpu_bind.devices.rapids_pool import SHARE_SETTING
 from spark_gpu_bind.driver import jvm_libraries, rapids
+from spark_gpu_bind.driver.shipping import package_archive
 from spark_gpu_bind.errors import SettingError
 
 POOL, GIB = "spark.rapids.memory.gpu.", 1 << 30
@@ -74,6 +80,22 @@ def test_settings_that_cannot_work_are_refused(conf, message):
     cluster = {"spark.master": "spark://127.0.0.1:1", AMOUNT: "1"}
     with pytest.raises(SettingError, match=message):
         jvm_libraries.for_new_session(cluster | conf, jvm=None, guard=False, ship=False)
+
+
+def test_a_driver_with_only_a_zip_file_says_that_it_cannot_mask():
+    code = f"""
+        import sys, warnings
+        sys.path.insert(0, {str(package_archive())!r})
+        from spark_gpu_bind.driver.jvm_libraries import for_new_session
+        warnings.showwarning = lambda message, *_: print(message)
+        yarn = {{"spark.master": "yarn", {AMOUNT!r}: "1"}}
+        assert for_new_session(yarn, None, False, False) == {{}}
+        assert for_new_session(yarn | {ON}, False, False, False)
+        for_new_session(yarn | {ON}, None, False, False)
+    """
+    done = run([sys.executable, "-c", textwrap.dedent(code)], check=False)
+    assert "cannot be masked" in done.stdout and "unless YARN isolates" in done.stdout
+    assert re.search("SettingError: .*threads of spark-rapids.*jvm=False", done.stderr)
 
 
 def test_a_session_that_is_already_running_must_have_what_it_needs():
