@@ -32,10 +32,11 @@ def has_xgboost(conf: Conf) -> bool:
     """Whether xgboost4j's GPU build is there: by a jar's name, or inside any of the driver's."""
     names = [name.strip() for key in _JAR_LISTS for name in re.split("[,:]", conf.get(key, ""))]
     names += [jar for name in names if name.endswith("*") for jar in glob.glob(name)]
-    names += [jar.name for jar in driver_jvm.installed_jars()]
-    if any(map(_XGBOOST_JAR.search, names)):
+    if not driver_internals.jvm_is_running():  # a driver in a YARN container has no Spark home
+        names += [jar.name for jar in driver_jvm.installed_jars()]
+    elif driver_jvm.has_resource(_XGBOOST_CLASS):
         return True
-    return driver_internals.jvm_is_running() and driver_jvm.has_resource(_XGBOOST_CLASS)
+    return any(map(_XGBOOST_JAR.search, names))
 
 
 def why_masked(conf: Conf) -> str:
