@@ -63,8 +63,8 @@ def _resolved(addresses: list[str], options: Settings) -> list[Gpu]:
 def _of_profile(command: ExecutorCommand, resource: str) -> list[Gpu] | None:
     """Spark tells an executor its profile's amounts only after the JVM has started.
 
-    None if its container does not tell either. It then leases the default amount, which is right
-    for a profile that changes only tasks' requests. plugin/Refusals.java reports any other.
+    None if its container does not tell either. It then leases the default amount, and
+    plugin/Refusals.java reports a profile that this does not fit.
     """
     try:
         inventory = read_inventory(mask := inherited_mask())

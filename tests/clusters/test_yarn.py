@@ -140,12 +140,13 @@ def test_executors_of_other_profiles_are_masked_or_refused(node, archive):
     dynamic = {
         "spark.dynamicAllocation.enabled": "true",
         "spark.dynamicAllocation.shuffleTracking.enabled": "true",
+        "spark.dynamicAllocation.executorIdleTimeout": "5s",
         "spark.scheduler.minRegisteredResourcesRatio": 0,
     }
     arguments = [*shipped("yarn"), "--archives", archive, *flags(dynamic)]
     job = tour.JOB.with_name("profiles.py")
     seen = submit(node, *arguments, job, PYSPARK_PYTHON="./environment/bin/python")
-    assert seen["masks"] == node.machine.uuids[:1]
+    assert seen["masks"] in [[uuid] for uuid in node.machine.uuids]
     assert "asks for another number of GPUs" in seen["refusal"]
 
 

@@ -42,8 +42,8 @@ final class Refusals extends SparkListener implements Runnable {
     if (reported.contains(event.executorId())) return;
     if (OTHER_AMOUNT.matcher(event.reason()).find()) {
       refuse(event.executorId(), "Its resource profile asks for another number of GPUs than "
-          + "spark.executor.resource.* does, which is all that its launcher can know. Let stages "
-          + "change only their tasks' requests, or let YARN isolate GPUs." + UNMASKED);
+          + "spark.executor.resource.* does, which is all that its launcher can know. Give every "
+          + "profile that number, or let YARN isolate GPUs." + UNMASKED);
     } else if (NO_LAUNCHER.matcher(event.reason()).find()) {
       refuse(event.executorId(), "Its launcher, " + launcher + "/bin/java, did not run or found no "
           + "Python or Java. Install spark-gpu-bind at that path on every host, or set "

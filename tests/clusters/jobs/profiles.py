@@ -1,4 +1,4 @@
-"""Run a stage in executors of a profile that changes only its tasks, and one that asks for more."""
+"""Run a stage in executors of a profile with the default number of GPUs, and then with more."""
 
 import json
 import os
@@ -9,19 +9,19 @@ from pyspark.sql import SparkSession
 spark = SparkSession.builder.getOrCreate()
 
 
-def masks(profile):
-    rows = spark.sparkContext.parallelize([0], 1).withResources(profile.build)
+def masks(gpus):
+    executors = (
+        ExecutorResourceRequests().memory("600m").resource("gpu", gpus, "./discover-gpus.sh")
+    )
+    tasks = TaskResourceRequests().resource("gpu", 0.5)
+    profile = ResourceProfileBuilder().require(executors).require(tasks).build
+    rows = spark.sparkContext.parallelize([0], 1).withResources(profile)
     return rows.map(lambda _: os.environ["_SPARK_GPU_BIND_JVM_MASK"]).collect()
 
 
-def profile_of_tasks():
-    return ResourceProfileBuilder().require(TaskResourceRequests().resource("gpu", 0.5))
-
-
-seen = {"masks": masks(profile_of_tasks())}
-larger = ExecutorResourceRequests().resource("gpu", 2, "./discover-gpus.sh")
+seen = {"masks": masks(gpus=1)}
 try:
-    masks(profile_of_tasks().require(larger))
+    masks(gpus=2)
 except Exception as error:
     seen["refusal"] = str(error)[:1000]
 print("\nSEEN", json.dumps(seen), flush=True)
