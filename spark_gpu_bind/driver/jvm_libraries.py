@@ -32,10 +32,11 @@ def has_xgboost(conf: Conf) -> bool:
     """Whether xgboost4j's GPU build is there: by a jar's name, or inside any of the driver's."""
     names = [name.strip() for key in _JAR_LISTS for name in re.split("[,:]", conf.get(key, ""))]
     names += [jar for name in names if name.endswith("*") for jar in glob.glob(name)]
-    names += [jar.name for jar in driver_jvm.installed_jars()]
-    if any(map(_XGBOOST_JAR.search, names)):
+    if not driver_internals.jvm_is_running():  # a driver in a YARN container has no Spark home
+        names += [jar.name for jar in driver_jvm.installed_jars()]
+    elif driver_jvm.has_resource(_XGBOOST_CLASS):
         return True
-    return driver_internals.jvm_is_running() and driver_jvm.has_resource(_XGBOOST_CLASS)
+    return any(map(_XGBOOST_JAR.search, names))
 
 
 def why_masked(conf: Conf) -> str:
@@ -67,11 +68,11 @@ def for_new_session(conf: Conf, jvm: bool | None, guard: bool, ship: bool) -> di
     in_process = is_in_process(conf.get("spark.master", "local"))
     added = {CHOICE_SETTING: "false"} if jvm is False else {}
     if (masked := choice(conf, jvm)) is None:
-        reason = why_masked(conf)
-        masked = _can_mask(reason) and not (reason == ON_YARN and jvm_masking.masks_jvms(conf))
+        reason, already = why_masked(conf), jvm_masking.masks_jvms(conf)
+        masked = bool(reason) and (JAR.is_file() if already else _can_mask(reason))
         guard = guard and reason != ON_YARN  # nothing in the driver's JVM would use a GPU
         # Nobody was told to install the package at the driver's path on YARN's nodes.
-        ship = ship or not (jvm_masking.LAUNCHER_SETTING in conf or jvm_masking.masks_jvms(conf))
+        ship = ship or not (jvm_masking.LAUNCHER_SETTING in conf or already)
     rapids.refuse_python_support(conf)
     added |= rapids.division(conf)
     if not in_process:
@@ -105,15 +106,14 @@ def check_running_session(conf: Conf, jvm: bool | None) -> None:
 
 
 def _can_mask(reason: str) -> bool:
-    if reason and not JAR.is_file():
+    if not JAR.is_file():
         _object(
             f"The JVMs cannot be masked without the file {JAR}, so {reason}. Install "
             "spark-gpu-bind for the driver's Python, or send it in a packed environment, in place "
             "of a zip file.",
             reason,
         )
-        return False
-    return bool(reason)
+    return JAR.is_file()
 
 
 def _object(message: str, reason: str) -> None:
