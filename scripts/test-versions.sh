@@ -36,7 +36,7 @@ for requirement in "$@"; do
     pyspark*) marker=versions ;;
     *) marker=xgboost_versions ;;
     esac
-    left_out='hardware or cluster or torch' files=tests
+    left_out='hardware or cluster or torch' files=tests chosen=
     case "${THOROUGH:+every test of }$requirement" in
     "$for_rapids")
         left_out="$left_out or thorough" files=tests/data/test_columnar_engines.py
@@ -44,7 +44,7 @@ for requirement in "$@"; do
     pyspark==4.*) # between the oldest and the newest: the hook's protocol, and that our Java fits
         files=tests/executor/test_hook.py
         case "$requirement" in pyspark==4.1.*) # the newest that Comet fits
-            left_out="$left_out or thorough" files="$files tests/data/test_columnar_engines.py"
+            files="$files tests/data/test_columnar_engines.py" chosen='not (columnar and thorough)'
             ;;
         esac
         ;;
@@ -63,6 +63,7 @@ for requirement in "$@"; do
         PYTHONPATH=$path "$VENV/bin/python" scripts/share-classes.py || failed="$failed $requirement"
     fi
     PYTHONPATH=$path "$VENV/bin/python" -m pytest -q $files -m "$marker and not ($left_out)" \
-        -n "${WORKERS:-2}" --dist loadfile --no-loadscope-reorder || failed="$failed $requirement"
+        -k "$chosen" -n "${WORKERS:-2}" --dist loadfile --no-loadscope-reorder ||
+        failed="$failed $requirement"
 done
 [ -z "$failed" ] || { echo "Failed on:$failed" >&2 && exit 1; }

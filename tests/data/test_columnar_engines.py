@@ -25,7 +25,7 @@ from spark_gpu_bind.testing import embedded_cluster, simulated_cluster
 from spark_gpu_bind.xgboost import XGBClassifier, XGBRegressor
 
 pytestmark = pytest.mark.versions
-COMETS = {(3, 5): "3.5_2.12", (4, 1): "4.1_2.13"}
+COMETS = {(3, 5): "3.5_2.12:0.12.0", (4, 1): "4.1_2.13:1.2.0"}
 RAPIDS = "com.nvidia:rapids-4-spark_2.13:26.08.1"
 SWITCHES = "spark.rapids.sql.enabled", "spark.comet.enabled"
 FEATURES = [f"f{n}" for n in range(12)]
@@ -47,7 +47,7 @@ def engine(request):
 @pytest.fixture(scope="module")
 def spark(engine):
     if engine == "comet":
-        name = f"org.apache.datafusion:comet-spark-spark{COMETS[spark_version()]}:1.2.0"
+        name = f"org.apache.datafusion:comet-spark-spark{COMETS[spark_version()]}"
         conf = {
             "spark.plugins": "org.apache.spark.CometPlugin",
             "spark.shuffle.manager": "org.apache.spark.sql.comet.execution.shuffle.CometShuffleManager",
