@@ -8,7 +8,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from harness import COMMAND, environment, eventually, gone, last_json, run
+from clusters.downloads import conda_programs
+from harness import COMMAND, environment, eventually, gone, last_json, run, thorough
 
 from spark_gpu_bind.gang.network import free_port
 from spark_gpu_bind.testing import SimulatedMachine
@@ -56,7 +57,7 @@ def standalone(tmp_path_factory):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    def submit(flags, *arguments, check=True, **conf):
+    def submit(flags, *arguments, check=True, java_home=None, **conf):
         """With the file that `spark-gpu-bind conf standalone FLAGS` prints."""
         assert gone(*(entry.pid for entry in machine.ledger()))  # the last job's executors
         (folder / "gpu.conf").write_text(run([*COMMAND, "conf", "standalone", *flags]).stdout)
@@ -67,9 +68,11 @@ def standalone(tmp_path_factory):
             "--properties-file",
             folder / "gpu.conf",
         ]
+        java = {"JAVA_HOME": str(java_home)} if java_home else {}
+        conf |= {f"spark.executorEnv.{name}": value for name, value in java.items()}
         for key, value in (SMALL | conf).items():
             command += ["--conf", f"{key}={value}"]
-        return run([*command, *arguments], machine, check, **variables)
+        return run([*command, *arguments], machine, check, **variables, **java)
 
     with contextlib.ExitStack() as running:
 
@@ -108,8 +111,11 @@ def test_without_the_settings_the_driver_takes_gpu_0_and_native_threads_fail(sta
     assert [task["native"] for task in result["tasks"]] == [BUSY, BUSY]
 
 
-def test_a_java_job_in_client_mode(standalone, touch_jar):
-    done = standalone.submit(["--jvm"], "--class", "Touch", touch_jar, 2)
+@pytest.mark.parametrize("java", [None, thorough(21), 25])
+def test_a_java_job_in_client_mode(standalone, touch_jar, java):
+    """The driver's agent uses private members of the JDK, which differ between its versions."""
+    home = java and (conda_programs(f"openjdk={java}") / "java").resolve().parent.parent
+    done = standalone.submit(["--jvm"], "--class", "Touch", touch_jar, 2, java_home=home)
     assert_masked(last_json(done), standalone.machine)
 
 

@@ -51,11 +51,7 @@ final class Environment {
   /** Points C's environ at a new list. The old one stays whole, for threads that read it. */
   private static void setForNativeCode(String name, String value) throws Exception {
     Unsafe memory = (Unsafe) field(Unsafe.class, "theUnsafe", null);
-    new Inflater().end(); // loads a system library, through which libc's symbols are found
-    Method find = ClassLoader.class.getDeclaredMethod(
-        "findNative", new Class[] {ClassLoader.class, String.class});
-    find.setAccessible(true);
-    long environ = ((Long) find.invoke(null, new Object[] {null, "environ"})).longValue();
+    long environ = addressOf("environ");
     if (environ == 0 || memory.addressSize() != POINTER) {
       throw new IOException("environ was not found");
     }
@@ -79,6 +75,21 @@ final class Environment {
       memory.putLong(list + at * POINTER, ((Long) entries.get(at)).longValue());
     }
     memory.putLongVolatile(null, environ, list);
+  }
+
+  /** A symbol of libc, or 0. */
+  private static long addressOf(String symbol) throws Exception {
+    new Inflater().end(); // loads a system library, through which libc's symbols are found
+    for (Method find : ClassLoader.class.getDeclaredMethods()) {
+      if (!find.getName().equals("findNative")) continue;
+      // No loader means the system's libraries. Java 25 also takes a class and a method's name.
+      Class[] kinds = find.getParameterTypes();
+      Object[] arguments = new Object[kinds.length];
+      for (int at = 0; at < kinds.length; at++) if (kinds[at] == String.class) arguments[at] = symbol;
+      find.setAccessible(true);
+      return ((Long) find.invoke(null, arguments)).longValue();
+    }
+    return 0;
   }
 
   private static void setForJava(String name, String value) throws Exception {
