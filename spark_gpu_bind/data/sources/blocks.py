@@ -37,7 +37,7 @@ def cut(block: pa.RecordBatch, key: int, position: int, piece_size: int) -> pa.R
         "start": edges[:-1],
         "piece": pa.Array.from_buffers(pa.binary(), count, [None, pa.py_buffer(edges), data]),
     }
-    return pa.record_batch(columns)
+    return pa.RecordBatch.from_pydict(columns)
 
 
 def joined(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -32,14 +32,16 @@ def start(
             )
         TorchFormat(device)
         torch.cuda.set_device(device.ordinal)
-        options["device_id"] = torch.device(str(device))
+        if torch.__version__ >= "2.7.1":  # 2.2 lacks the argument, and with it 2.7.0 can hang
+            options["device_id"] = torch.device(str(device))
 
     host, port = peers[0].host, peers[0].port
     limit = datetime.timedelta(seconds=timeout)
     # Given no socket, the store would listen on every interface.
     listener = network.listen(host, port).detach() if rank == 0 else None
+    server = {"use_libuv": False} if torch.__version__ < "2.8" else {}  # libuv took no socket then
     store = distributed.TCPStore(
-        host, port, len(peers), rank == 0, limit, master_listen_fd=listener
+        host, port, len(peers), rank == 0, limit, master_listen_fd=listener, **server
     )
     distributed.init_process_group(
         backend, store=store, rank=rank, world_size=len(peers), timeout=limit, **options

@@ -15,6 +15,7 @@ import org.apache.spark.sql.catalyst.expressions.UnsafeRow;
 import org.apache.spark.storage.*;
 import org.apache.spark.unsafe.types.UTF8String;
 import org.apache.spark.util.TaskCompletionListener;
+import org.apache.spark.util.TaskFailureListener;
 import scala.reflect.ClassTag$;
 
 /**
@@ -23,7 +24,7 @@ import scala.reflect.ClassTag$;
  * A block is its rows, then their sizes from last to first, then their number. Blocks are filed as pieces of one
  * made-up broadcast, so that a single call removes them from every executor.
  */
-final class BlockWriter implements TaskCompletionListener {
+final class BlockWriter implements TaskCompletionListener, TaskFailureListener {
   private static final int TASK_BYTES = 32 << 20, LEAST_BYTES = 64 << 10, MOST_BYTES = 8 << 20;
   private static final String NOT_STORED =
       "Rows for a rank could not be stored. Check the free space in spark.local.dir.";
@@ -33,6 +34,7 @@ final class BlockWriter implements TaskCompletionListener {
   private final int blockBytes;
   private final Block[] open;
   private final List names = new ArrayList();
+  private volatile boolean failed; // Spark 3.5.0 has no TaskContext.isFailed
 
   private static final class Block {
     BlockId id;
@@ -44,6 +46,7 @@ final class BlockWriter implements TaskCompletionListener {
     this.delivery = delivery;
     blockBytes = Math.max(Math.min(TASK_BYTES / ranks, MOST_BYTES), LEAST_BYTES);
     open = new Block[ranks];
+    task.addTaskFailureListener(this);
     task.addTaskCompletionListener(this);
   }
 
@@ -97,11 +100,15 @@ final class BlockWriter implements TaskCompletionListener {
     }
   }
 
+  public void onTaskFailure(TaskContext task, Throwable error) {
+    failed = true;
+  }
+
   /** Runs before Spark counts the task as done, and an exception here fails it. */
   public synchronized void onTaskCompletion(TaskContext task) {
-    if (task.isFailed() || task.isInterrupted()) {
+    if (failed || task.isInterrupted()) {
       for (Object id : names) SparkEnv.get().blockManager().removeBlock((BlockId) id, true);
-      if (!task.isFailed()) task.killTaskIfInterrupted(); // it must not succeed without them
+      if (!failed) task.killTaskIfInterrupted(); // it must not succeed without them
       return;
     }
     for (Block block : open) if (block != null && block.count > 0) store(block);
