@@ -54,8 +54,17 @@ def fault(card: Handle) -> str:
 
 def memory(handle: Handle) -> tuple[int, int] | None:
     """The bytes in use, and the total."""
-    found = optional(None, pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return None if found is None else (found.used, found.total)
+    return optional(None, _memory, handle)
+
+
+def _memory(handle: Handle) -> tuple[int, int]:
+    try:
+        found = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError_NotSupported:  # as on a GB10, whose memory is the host's
+        with open("/proc/meminfo") as lines:
+            host = {name: int(kib) << 10 for name, kib, *_ in map(str.split, lines)}
+        return host["MemTotal:"] - host["MemAvailable:"], host["MemTotal:"]
+    return found.used, found.total
 
 
 def utilization(handle: Handle) -> float | None:

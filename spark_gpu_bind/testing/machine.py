@@ -84,6 +84,7 @@ class SimulatedMachine:
         nvml: False for a host without NVML, as WSL2 can be. "lost" for an NVML that does not
             start because a card has failed.
         process_list: False for an NVML that cannot list processes.
+        unified_memory: Cards share the host's memory, as a GB10 does, so NVML tells no card's size.
         faults: Maps a card's index to a fault. "fenced" is a device cgroup, and "lost" a failed
             card that NVML counts and cannot open; with "lost_after_opening" and
             "lost_after_naming", only later queries fail. These hide the card from CUDA. With
@@ -109,6 +110,7 @@ class SimulatedMachine:
         cpus: Sequence[Sequence[int]] | None = None,
         nvml: bool | Literal["lost"] = True,
         process_list: bool = True,
+        unified_memory: bool = False,
         faults: Mapping[int, Fault] | None = None,
     ) -> None:
         mig = mig or {}
@@ -129,6 +131,7 @@ class SimulatedMachine:
         self._exclusive, self._speeds, self._cpus = exclusive, speeds, cpus
         self._nvml_error = _GPU_IS_LOST if nvml == "lost" else 0 if nvml else _DRIVER_NOT_LOADED
         self._process_list, self._mps_server = process_list, 0
+        self._unified_memory = unified_memory
         self._fault_codes = [0] * gpus
         self._describe()
         for card, fault in (faults or {}).items():
@@ -146,7 +149,8 @@ class SimulatedMachine:
                 f"{affinity:x} {name} Simulated GPU {speed}00\n"
             )
 
-        lines = [f"{self._nvml_error} {self._process_list:d} {self._mps_server}\n"]
+        host = self._nvml_error, self._process_list, self._mps_server, self._unified_memory
+        lines = [" ".join(f"{fact:d}" for fact in host) + "\n"]
         lines += [line(card, -1, name) for card, name in enumerate(self.uuids)]
         for card, names in self.mig_uuids.items():
             lines += [line(card, instance, name) for instance, name in enumerate(names)]

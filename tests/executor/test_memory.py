@@ -211,6 +211,16 @@ def test_memory_comes_back_where_nvml_lists_no_process(spark, tmp_path):
         sgb.run(lambda _: None)
 
 
+def test_holders_are_named_and_ended_on_a_card_that_shares_the_hosts_memory(spark, tmp_path):
+    whole_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    with workers_inherit(spark, **SimulatedMachine(tmp_path, 1, unified_memory=True).environment()):
+        idle = in_sql(spark, lambda _: touch_gpu() and os.getpid())
+        with pytest.raises(Exception, match=f"of {whole_host} MiB in use") as caught:
+            each_task(spark, lambda: hold_gpu_memory(17 << 30), 1)
+        assert f"process {idle} (an idle worker) holds 520 MiB" in str(caught.value)
+        assert start_time(idle) is None
+
+
 def limits(*_):
     return os.environ.get("CUPY_GPU_MEMORY_LIMIT"), os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
 

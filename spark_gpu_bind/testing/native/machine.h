@@ -27,7 +27,7 @@ typedef struct {
 } Device;
 
 static Device devices[MAX_DEVICES];
-static int device_count, card_count, nvml_error, process_list_works, mps_server;
+static int device_count, card_count, nvml_error, process_list_works, mps_server, unified_memory;
 static char folder[3072];
 static const unsigned long long DEVICE_BYTES = 16ULL << 30, CONTEXT_BYTES = 520ULL << 20;
 static const int CUDA_VERSION = 13000;
@@ -47,7 +47,8 @@ static int read_machine(void) {
     int descriptor = open_in_folder("machine", O_RDONLY);
     if (descriptor < 0) return 0;
     FILE *file = fdopen(descriptor, "r");
-    int readable = fscanf(file, "%d %d %d", &nvml_error, &process_list_works, &mps_server) == 3;
+    int readable = fscanf(file, "%d %d %d %d", &nvml_error, &process_list_works, &mps_server,
+                          &unified_memory) == 4;
     while (readable && device_count < MAX_DEVICES) {
         Device *device = &devices[device_count];
         if (fscanf(file, "%d %d %d %d %d %d %lx %47s %63[^\n]", &device->index, &device->instance,

@@ -106,6 +106,7 @@ static int is_lost(Device *device) { return !read_machine() || HIDDEN(device); }
 
 EXPORT int nvmlDeviceGetMemoryInfo(Device *device, unsigned long long *total_free_used) {
     if (is_lost(device)) return GPU_IS_LOST;
+    if (unified_memory) return NOT_SUPPORTED;
     total_free_used[0] = DEVICE_BYTES;
     total_free_used[2] = used_bytes(device);
     total_free_used[1] = DEVICE_BYTES - total_free_used[2];
