@@ -22,6 +22,7 @@ from spark_gpu_bind.spark.version import KNOWN_VERSIONS, spark_version
 EXECUTOR_ENV = "spark.executorEnv."
 WORKER_SETTING, WORKER = "spark.python.worker.module", "spark_gpu_bind.worker"
 _SETTING = EXECUTOR_ENV + settings.PREFIX
+_EXTERNAL_WORKERS = "spark.sql.execution.udf.unified.execution.enabled"
 
 
 def is_in_process(master: str) -> bool:
@@ -125,6 +126,11 @@ def _hook_settings(conf: Mapping[str, str]) -> dict[str, str]:
                 "@spark_gpu_bind.on_gpu in place of configure()."
             )
         added[_SETTING + "CHAIN_DAEMON"] = daemon
+    if conf.get(_EXTERNAL_WORKERS, "").strip().lower() == "true":
+        raise SettingError(
+            f"With {_EXTERNAL_WORKERS}, Spark starts Python workers without the hook, so their "
+            "tasks would not be bound to their GPUs. Remove the setting."
+        )
     if conf.get("spark.python.use.daemon", "true").strip().lower() == "false":
         added[WORKER_SETTING] = WORKER
         if (worker := conf.get(WORKER_SETTING, WORKER).strip()) not in (WORKER, "pyspark.worker"):

@@ -214,3 +214,54 @@ def test_the_hook_is_shipped_to_executors_that_lack_it(host, tmp_path, monkeypat
     assert used == host.uuids[2]
     assert "spark_gpu_bind.zip" in home and Path(python) == tmp_path / "bare"
     assert pyspark.SparkContext._active_spark_context is None
+
+
+EXTERNAL_WORKERS = "spark.sql.execution.udf.unified.execution.enabled"
+NEWEST_WAYS = pytest.mark.skipif(spark_version() < (4, 3), reason="new in Spark 4.3")
+
+
+def gpu_of_each_row(spark, ran):
+    def note(frames):
+        ran.touch()
+        for frame in frames:
+            yield frame.assign(used=touch_gpu_in_native_thread(), own=sgb.assignment().device.uuid)
+
+    return spark.range(0, 4, 1, 4).mapInPandas(note, "id long, used string, own string", True)
+
+
+@NEWEST_WAYS
+def test_pipelined_udfs_are_bound_and_scorers_and_ranks_get_their_rows(session, host, tmp_path):
+    conf = {"spark.sql.execution.arrow.maxRecordsPerBatch": 100}
+    spark = session(conf | {"spark.python.udf.pipelined.enabled": "true"})
+    is_pipelined = F.udf(lambda _: os.environ.get("SPARK_PIPELINED_UDF"))
+    assert spark.range(1).select(is_pipelined("id")).first()[0] == "1"
+    rows = gpu_of_each_row(spark, tmp_path / "ran").collect()
+    assert all(row.used == row.own for row in rows) and len({row.used for row in rows}) > 1
+
+    table = spark.range(0, 20_000, 1, 2)
+    for direct_read in (True, False):
+        score = sgb.predict_udf(
+            lambda _: lambda ids: ids * 2, "long", format="numpy", direct_read=direct_read
+        )
+        scored = score.with_column(table, "twice", "id")
+        assert len(scored.limit(3).collect()) == 3  # it leaves the reading thread behind
+        assert scored.where("twice = 2 * id").count() == 20_000
+    ranks = sgb.run(lambda ctx: (ctx.rows, touch_gpu() == ctx.device.uuid), table, workers=2)
+    assert ranks == [(10_000, True)] * 2
+
+
+def test_external_udf_workers_are_refused():
+    with pytest.raises(sgb.GpuBindError, match=r"unified.* without the hook.* Remove the setting"):
+        sgb.configure(SparkSession.builder.config(EXTERNAL_WORKERS, " True"), guard=False)
+
+
+@NEWEST_WAYS
+def test_where_configure_does_not_see_the_setting_spark_starts_no_external_worker(host, tmp_path):
+    """They name pyspark.worker themselves. Once Spark can start one, the hook must learn to."""
+    conf = {HOOK_SETTING: "spark_gpu_bind.daemon", EXTERNAL_WORKERS: "true"}
+    with (
+        SparkSession.builder.config(map=conf).master("local[4]").getOrCreate() as spark,
+        pytest.raises(Exception, match=r"NoClassDefFoundError|No UDF dispatcher factory"),
+    ):
+        gpu_of_each_row(spark, tmp_path / "ran").collect()
+    assert not (tmp_path / "ran").exists()
