@@ -10,7 +10,7 @@ _HOST = "LOCAL_RANK is a CUDA ordinal here, so it cannot pick one rank on each h
 
 REASONS = {
     # In a bound process, and in a guarded driver: binding/mask/interception.py.
-    "os.environ.__class__": _ENVIRONMENT,
+    "os.environ.__class__": f"{_ENVIRONMENT} Answer the libraries in binding/mask/reads.py.",
     "os.environb.__class__": _ENVIRONMENT,
     "os.putenv": _ENVIRONMENT,
     "os.unsetenv": _ENVIRONMENT,

@@ -15,8 +15,10 @@ from spark_gpu_bind.settings import Settings
 
 def rule_for(gpus: Sequence[Gpu], numbers: Sequence[str], settings: Settings) -> MaskRule:
     """`numbers` are what the process's code calls the GPUs."""
+    indices = {}
     if settings.mask_style == "uuid":
         entries = [gpu.uuid for gpu in gpus]
+        indices = {gpu.uuid: gpu.index for gpu in gpus}
     elif any(gpu.is_mig_instance for gpu in gpus):
         raise SettingError(
             "SPARK_GPU_BIND_MASK_STYLE=index cannot name a MIG instance. Remove the setting."
@@ -24,7 +26,7 @@ def rule_for(gpus: Sequence[Gpu], numbers: Sequence[str], settings: Settings) ->
     else:
         entries = cuda_numbers(gpus)
     aliases = {gpu.uuid: entry for gpu, entry in zip(gpus, entries, strict=True)}
-    return MaskRule(entries, aliases | dict(zip(numbers, entries, strict=True)))
+    return MaskRule(entries, aliases | dict(zip(numbers, entries, strict=True)), indices=indices)
 
 
 def ordinals(count: int) -> list[str]:

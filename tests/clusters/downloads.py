@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import urllib.request
 from pathlib import Path
 
@@ -71,6 +72,16 @@ def conda_programs(*packages):
         subprocess.run([*command, *packages], check=True)
 
     return _fetched("conda", packages, fetch) / "bin"
+
+
+def python_packages(*requirements):
+    """A folder for PYTHONPATH with these packages alone. Installed, they would change other tests."""
+
+    def fetch(folder):
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+        subprocess.run([*install, "--target", folder, *requirements], check=True)
+
+    return _fetched("python", (sys.version_info[:2], requirements), fetch)
 
 
 def debian_programs(package):

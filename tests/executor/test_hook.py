@@ -147,6 +147,14 @@ def test_system_imported_by_name_on_the_driver_is_translated(cluster):
     assert each_task(cluster.spark, child) == [0] * 4
 
 
+def test_a_library_that_counts_the_mask_gets_its_tasks_index(cluster):
+    def card():
+        read = "int(os.environ['CUDA_VISIBLE_DEVICES'])"
+        return eval(read, {"__name__": "deepspeed.accelerator", "os": os}), touch_gpu()
+
+    assert sorted(each_rank(cluster.spark, card)) == list(enumerate(cluster.machine.uuids))
+
+
 def test_cached_values_load_once_for_each_gpu(spark):
     def use():
         return sgb.cached("model", lambda device: (device.uuid, time.time()))

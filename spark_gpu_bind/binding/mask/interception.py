@@ -1,15 +1,17 @@
 """Put a WriteFilter in the way of each standard means to write the environment or start a child."""
 
 import _posixsubprocess
+import contextlib
 import functools
 import inspect
 import os
 import posix
 import subprocess
 from collections.abc import Callable, Mapping
-from typing import Any, AnyStr
+from typing import Any, AnyStr, cast
 
 from spark_gpu_bind import patches
+from spark_gpu_bind.binding.mask import reads
 from spark_gpu_bind.binding.mask.writes import PATH, RULE, Text, WriteFilter
 from spark_gpu_bind.devices.masks import MASK, ORDER
 
@@ -50,6 +52,16 @@ def _permitted(name: Text, value: Text | None) -> str | None:
 
 
 class _FilteredEnviron(os._Environ):  # type: ignore[type-arg]
+    def __getitem__(self, name: Text) -> Text:
+        if not (isinstance(name, str) and name in reads.VARIABLES and (writes := active_filter())):
+            return cast(Text, super().__getitem__(name))
+        stored = None
+        with contextlib.suppress(KeyError):
+            stored = super().__getitem__(name)
+        if (value := reads.answer(name, stored, writes)) is None:
+            raise KeyError(name)
+        return value
+
     def __setitem__(self, name: Text, value: Text) -> None:
         permitted = _permitted(name, value) if isinstance(value, str | bytes) else None
         if permitted is None:

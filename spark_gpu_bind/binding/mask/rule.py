@@ -16,6 +16,7 @@ class MaskRule:
     aliases: dict[str, str] = field(default_factory=dict)  # ordinal, address or UUID -> entry
     why_empty: str = "this task was assigned no GPU"
     for_driver: bool = False
+    indices: dict[str, int] = field(default_factory=dict)  # an entry that is a UUID -> NVML's index
 
     @property
     def mask(self) -> str:
@@ -25,8 +26,11 @@ class MaskRule:
     def counts_by_index(self) -> bool:
         return bool(self.entries) and not is_id(self.entries[0])
 
-    def translate(self, value: str | None) -> str:
-        """The mask to use where code asked for `value`; None asks for no mask at all."""
+    def translate(self, value: str | None, or_indices: bool = False) -> str:
+        """The mask to use where code asked for `value`; None asks for no mask at all.
+
+        `or_indices` is for code that has been told NVML's indices, and may write them back.
+        """
         if value is None or value == self.mask:
             return self.mask
         words = [word for item in value.split(",") if (word := item.strip().removeprefix("+"))]
@@ -37,7 +41,19 @@ class MaskRule:
                 f"{MASK} stays empty, and {value!r} is ignored: {self.why_empty}.", stacklevel=4
             )
             return ""
-        return ",".join(dict.fromkeys(self._entry(word, value) for word in words))
+        indexed = {str(index): entry for entry, index in self.indices.items()}
+        if not (or_indices and indexed.keys() >= set(words)):
+            return ",".join(dict.fromkeys(self._entry(word, value) for word in words))
+        by_index, by_alias = (
+            [known.get(w, "") for w in words] for known in (indexed, self.aliases)
+        )
+        if all(by_alias) and by_alias != by_index:
+            raise AddressError(
+                f"{MASK}={value!r} is ambiguous. Among this task's GPUs it means "
+                f"{','.join(by_alias)}, and as nvidia-smi's indices, which a library here has "
+                f"used, it means {','.join(by_index)}. Write UUIDs, or give each task one GPU."
+            )
+        return ",".join(dict.fromkeys(by_index))
 
     def _entry(self, word: str, value: str) -> str:
         if is_id(word) or is_bare_uuid(word):

@@ -41,6 +41,7 @@ class WriteFilter:
     children_only: bool = False
     task: TaskInReusedWorker | None = None
     hid_gpus: bool = False  # code hid some of the GPUs, and CUDA may remember that for life
+    gave_indices: bool = False  # a library has read the mask's entries as NVML's indices
 
     def permitted(self, name: Text, value: Text | None) -> str | None:
         """What to store in place of `value` (None: a deletion); None if the write may pass."""
@@ -54,7 +55,7 @@ class WriteFilter:
             return None
         if self.children_only and text == os.environ.get(MASK) and not self.hid_gpus:
             return rule.mask  # code that puts back the environment that it saved
-        mask = rule.translate(text)
+        mask = rule.translate(text, self.gave_indices)
         self.hid_gpus |= bool(rule.entries) and mask != rule.mask
         return mask
 
@@ -62,7 +63,7 @@ class WriteFilter:
         environment = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         asked = environment.get(MASK)
         if asked is None or asked != os.environ.get(MASK):
-            environment[MASK] = self.rule.translate(asked)
+            environment[MASK] = self.rule.translate(asked, self.gave_indices)
         elif self.children_only and not self.hid_gpus:
             environment[MASK] = self.rule.mask
         return environment | rule_variables(self.rule, environment)
@@ -83,7 +84,7 @@ class WriteFilter:
 
     def _assigned(self, name: str, value: str) -> commands.Edit | None:
         if name == MASK and re.fullmatch(r"[0-9][0-9, ]*", value):
-            return commands.Edit(self.rule.translate(value), keep_value=False)
+            return commands.Edit(self.rule.translate(value, self.gave_indices), keep_value=False)
         if name == PATH and shlex.quote(STARTUP_FOLDER) == STARTUP_FOLDER:
             return commands.Edit(STARTUP_FOLDER + (os.pathsep if value else ""), keep_value=True)
         return None
