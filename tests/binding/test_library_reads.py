@@ -49,6 +49,19 @@ print(*(said_by(module, {NUMBERS!r})[0] for module in modules), touch_gpu(), flu
     assert said == ["1", "1", "1", awkward.uuids[1]] * 2
 
 
+def test_in_select_mode_the_other_cards_in_an_executors_mask_have_indices_too(machine):
+    code = f"""
+from spark_gpu_bind import settings
+from spark_gpu_bind.binding.select import select
+from spark_gpu_bind.devices.inventory import read_inventory
+select(read_inventory().cards[1:2], ["1"], settings.load())
+print(*said_by("deepspeed", {NUMBERS!r}), touch_gpu())
+"""
+    mask = ",".join(machine.uuids[card] for card in (3, 1))
+    said = python(START + code, machine, CUDA_VISIBLE_DEVICES=mask).stdout.split()
+    assert said == ["3", "1", machine.uuids[1]]
+
+
 def test_other_code_and_pickles_get_plain_text(awkward):
     code = """
 import pickle

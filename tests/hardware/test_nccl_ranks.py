@@ -1,6 +1,7 @@
 """Two ranks over real NCCL. They share one card, so each tells NCCL that it is a host of its own."""
 
 import functools
+import importlib.util
 import json
 import os
 import signal
@@ -125,6 +126,33 @@ def test_hybrid_sharding_splits_a_model_among_the_hosts_ranks(spark):
         return [part.grad.tolist() for part in model.parameters()]
 
     assert sgb.run(train, workers=2, **SHARING) == [[[1.0] * 32]] * 2
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_deepspeeds_zero(spark, stage):
+    """Some of its versions, such as 0.18.9, call int() on the mask while they shard."""
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed")
+
+    @as_if_on_two_hosts
+    def train(ctx):
+        os.environ["DS_IGNORE_CUDA_DETECTION"] = "1"  # or its import would need nvcc
+        import deepspeed
+        import torch
+
+        ctx.init_torch()
+        model = torch.nn.Linear(2, 1, bias=False)
+        config = {"train_micro_batch_size_per_gpu": 64, "zero_optimization": {"stage": stage}}
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        for _ in range(300):
+            x = torch.randn(64, 2, device=ctx.device)
+            engine.backward((engine(x)[:, 0] - 3 * x[:, 0] + x[:, 1]).square().mean())
+            engine.step()
+        return model.weight[0].tolist(), os.environ["CUDA_VISIBLE_DEVICES"] == ctx.device.uuid
+
+    first, second = sgb.run(train, workers=2, **SHARING)
+    assert first == second == (pytest.approx([3, -1], abs=0.1), True)
 
 
 def test_a_torchrun_script(tmp_path):

@@ -1,6 +1,7 @@
 """Real libraries under the hook, on a real GPU. The estimators' tests also run on one."""
 
 import gc
+import importlib.util
 import os
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from spark_gpu_bind.data.formats import Uploading
 from spark_gpu_bind.devices import libcuda
 from spark_gpu_bind.devices.inventory import context_holders, read_inventory
 from spark_gpu_bind.errors import DeviceMismatchError, GpuMemoryError
+from spark_gpu_bind.testing import touch_gpu
 from spark_gpu_bind.xgboost import XGBRegressor
 
 pytestmark = pytest.mark.hardware
@@ -278,3 +280,16 @@ def test_the_audit_finds_a_worker_and_nothing_amiss(spark):
 def test_bind_process_makes_the_context_current(uuid):
     code = "import spark_gpu_bind as s, cupy; d = s.bind_process().device; print(d.uuid, cupy.cuda.driver.ctxGetDevice())"
     assert python(code).stdout.split() == [uuid, "0"]
+
+
+def test_a_process_that_vllm_starts_in_a_rank_can_use_the_gpu(spark, uuid):
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("needs vLLM")
+
+    def start_engine(_):
+        from vllm.utils.system_utils import get_mp_context
+
+        with get_mp_context().Pool(1) as engine:
+            return engine.apply(touch_gpu)
+
+    assert sgb.run(start_engine) == [uuid]

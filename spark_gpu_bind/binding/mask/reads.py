@@ -6,12 +6,13 @@ the mask keeps its UUIDs, and these libraries get it as text whose int() is NVML
 gets plain text, because some, such as PyTorch, asks whether `type(entry) is str`.
 """
 
+import functools
 import inspect
 from typing import SupportsIndex
 
 from spark_gpu_bind.binding.mask.writes import WriteFilter
 from spark_gpu_bind.devices import libcuda
-from spark_gpu_bind.devices.masks import MASK
+from spark_gpu_bind.devices.masks import MASK, is_id
 
 VLLM_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 VARIABLES = (MASK, VLLM_START_METHOD)
@@ -40,6 +41,13 @@ def _reading_package() -> str:
     return ""
 
 
+@functools.cache
+def _hosts_indices() -> dict[str, int]:
+    from spark_gpu_bind.devices.inventory import read_inventory  # a child's start need not load it
+
+    return {card.uuid: card.index for card in read_inventory().cards}
+
+
 class _Uuids(str):
     """A mask, or one of its entries."""
 
@@ -56,7 +64,10 @@ class _Uuids(str):
                 f"{self} is a MIG instance, which has no NVML index. Use a version of this "
                 f"library that reads UUIDs in {MASK}, or give the task a whole GPU."
             )
-        if (index := self._writes.rule.indices.get(self)) is None:
+        index = self._writes.rule.indices.get(self)
+        if index is None and is_id(self):  # in select mode, the mask has other tasks' cards too
+            index = _hosts_indices().get(self)
+        if index is None:
             return int(str(self))
         self._writes.gave_indices = True
         return index
