@@ -11,7 +11,8 @@ TORCH_PYTEST = $(VENV)-torch/bin/python -m pytest
 BY_FILE = -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo lint dev-environment torch-environment shared-classes torch-classes
-.PHONY: test test-slow test-torch test-clusters test-gpu test-versions test-extras test-thorough
+.PHONY: test test-slow test-torch test-clusters test-gpu test-versions test-lowest test-extras
+.PHONY: test-thorough
 
 demo:
 	@scripts/environment.sh demo
@@ -45,6 +46,7 @@ test-clusters: torch-classes
 test-thorough: shared-classes torch-classes
 	$(TORCH_PYTEST) -m 'thorough and not hardware'
 	THOROUGH=1 scripts/test-versions.sh
+	THOROUGH=1 scripts/test-lowest.sh
 
 test-gpu:
 	@scripts/environment.sh dev,dev-torch
@@ -52,6 +54,9 @@ test-gpu:
 
 test-versions: shared-classes
 	scripts/test-versions.sh
+
+test-lowest:
+	scripts/test-lowest.sh
 
 test-extras: dev-environment
 	scripts/test-extras.sh

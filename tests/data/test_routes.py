@@ -84,6 +84,7 @@ def a_model_takes(kind):
         for seed in range(2, len(PLANS))
     ],
 )
+@pytest.mark.lowest
 def test_both_routes_give_sparks_rows_for_generated_tables_and_plans(spark, seed):
     frame = list(PLANS.values())[seed](random_table(spark, seed))
     taken = [f.name for f in frame.schema if a_model_takes(f.dataType)]
@@ -104,6 +105,7 @@ def test_rows_of_one_size_are_read_right_whether_or_not_their_layouts_agree(spar
     assert delivered(frame, 1, balance=False) == [[repr(plain(row)) for row in frame.collect()]]
 
 
+@pytest.mark.lowest
 def test_both_routes_give_each_rank_the_same_rows_evenly_and_keep_the_time_zone(spark):
     with setting_of(spark, "spark.sql.session.timeZone", "Asia/Tokyo"):
         frame = spark.range(0, 1001, 1, 3).selectExpr("id % 2 odd", "timestamp_seconds(id) at")
@@ -148,6 +150,7 @@ def test_lost_blocks_are_an_error_and_never_missing_rows(spark):
     assert isinstance(own_error_in(caught.value), RankError)
 
 
+@pytest.mark.lowest
 def test_a_retried_input_task_gives_a_rank_its_rows_once(spark):
     @F.udf("long", useArrow=False)
     def failing_once(number):
@@ -222,6 +225,7 @@ def test_udfs_below_and_above_a_scorer_keep_the_sessions_batches(spark):
 
 
 @pytest.mark.versions
+@pytest.mark.lowest
 def test_arrays_come_back_whole_at_every_width_and_with_nulls_anywhere(spark):
     kinds = ["tinyint", "smallint", "int", "bigint", "float", "double", "decimal(19,0)"]
 

@@ -88,6 +88,7 @@ def test_an_index_mask_is_refused_if_a_card_failed_after_the_listing(host):
         ("reset_required", "awaits a reset"),
     ],
 )
+@pytest.mark.lowest
 def test_an_unhealthy_card_is_left_out_and_named(host, fault, cause):
     machine = host(3, faults={0: fault})
     done = run([*COMMAND, "discover"], machine)

@@ -64,6 +64,7 @@ def output_of(command, **options):
 
 
 @pytest.mark.versions
+@pytest.mark.lowest
 def test_forty_tasks_use_four_workers_each_on_its_own_gpu(cluster):
     def place():
         return os.getpid(), sgb.assignment().device.address, touch_gpu()
@@ -184,6 +185,7 @@ def test_the_memory_limit_holds(spark):
 
 
 @pytest.mark.versions
+@pytest.mark.lowest
 def test_every_kind_of_udf_is_bound_and_evicts_the_rdd_workers(spark):
     import pandas as pd
 

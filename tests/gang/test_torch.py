@@ -10,6 +10,7 @@ from spark_gpu_bind.errors import NoGpuError, PreflightError, RankError
 pytestmark = pytest.mark.torch
 
 
+@pytest.mark.lowest
 def test_ddp_keeps_ranks_in_step_when_one_has_no_rows(spark):
     def train(ctx):
         import torch
@@ -51,6 +52,7 @@ def test_a_collective_that_lost_its_peer_is_not_taken_for_the_cause(spark, tmp_p
     assert (caught.value.rank, caught.value.kind) == (1, kind)
 
 
+@pytest.mark.lowest
 def test_a_module_and_ragged_tensors_come_back_without_a_warning(spark):
     def train(ctx):
         import torch

@@ -24,6 +24,7 @@ def test_the_model_loads_once_for_each_worker_on_its_gpu(cluster, tmp_path):
 
 
 @pytest.mark.torch
+@pytest.mark.lowest
 def test_every_kind_of_column_arrives_as_a_tensor(spark):
     def load(device):
         import torch
@@ -96,6 +97,7 @@ def test_a_model_may_reuse_its_output_buffer(spark):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("mapped", [True, False])
+@pytest.mark.lowest
 def test_ragged_rows_go_in_and_vectors_structs_and_nulls_come_out(spark, mapped):
     def model(tokens):
         sums = [None if row is None else int(row.sum()) + 2**60 for row in tokens]

@@ -40,6 +40,7 @@ def location(monkeypatch):
     server.shutdown()
 
 
+@pytest.mark.lowest
 def test_a_model_is_saved_replaced_and_loaded_with_rights_to_its_prefix_alone(location):
     model = XGBModel.load(ROOT / "tests/xgb/saved_format_1")
     model.setParams(prediction_col="old").save(location)

@@ -1,7 +1,12 @@
 """Where the tensors of a saved state come back."""
 
+import io
+
 import pytest
 from harness import last_json, python
+
+from spark_gpu_bind.binding.assignment import CPU
+from spark_gpu_bind.storage import states
 
 pytestmark = pytest.mark.torch
 
@@ -29,3 +34,13 @@ print(json.dumps([b"cuda:3" in file.getvalue(), loaded["weights"].tolist(), load
 def test_a_host_reads_a_gpus_tensors_and_fsdps_shards():
     seen = last_json(python(PROGRAM, GLOO_SOCKET_IFNAME="lo"))
     assert seen == [True, [0, 1, 2, 3, 4], [0, 1, 2]]
+
+
+@pytest.mark.lowest
+def test_a_module_and_a_closure_come_back():
+    import torch
+
+    model, file = torch.nn.Linear(2, 1), io.BytesIO()
+    form = states.dump({"model": model, "rate": lambda step: step / 2}, file)
+    loaded = states.load(io.BytesIO(file.getvalue()), form, CPU)
+    assert loaded["model"].weight.equal(model.weight) and loaded["rate"](3) == 1.5

@@ -56,6 +56,7 @@ def files_in(folder):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.lowest
 def test_a_folder_of_parquet(target, model, check):
     check(target, model)
 

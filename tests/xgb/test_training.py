@@ -43,6 +43,7 @@ def test_ranks_are_as_accurate_as_one_process_and_predict_as_plain_xgboost(engin
 
 
 @pytest.mark.xgboost_versions
+@pytest.mark.lowest
 def test_strings_are_native_categories_and_unseen_ones_are_missing(engine):
     random = np.random.default_rng(0)
     city = random.choice(list("abcdefgh"), 800)
