@@ -1,6 +1,6 @@
 #!/bin/sh
 # Run a short suite on Python 3.11, with the lowest version of each library that pyproject.toml
-# allows. Then start a gang on the PyTorch versions whose store or NCCL start-up differs.
+# allows. Also start a gang on the PyTorch versions whose store or NCCL start-up differs.
 # With --install-only first, no test runs. THOROUGH=1 runs more tests, on more versions of PyTorch.
 set -eu
 cd "$(dirname "$0")/.."
@@ -31,7 +31,7 @@ for torch in "$oldest_torch" $later_torches; do prepare "$torch"; done
 [ "${1:-}" != --install-only ] || exit 0
 
 failed=
-for torch in "$oldest_torch" $later_torches; do
+for torch in $later_torches "$oldest_torch"; do
     python=.venv-lowest/torch-$torch/bin/python
     echo "== The lowest versions, with PyTorch $torch"
     if [ "$torch" != "$oldest_torch" ]; then
@@ -42,6 +42,8 @@ for torch in "$oldest_torch" $later_torches; do
         set -- -m 'lowest and not (hardware or cluster or thorough)'
     fi
     "$python" scripts/share-classes.py
-    "$python" -m pytest -q "$@" || failed="$failed $torch"
+    # PyArrow would load the system's C++ library, which can be too old for conda-forge's builds.
+    library=$("$python" -c 'import sys; print(sys.base_prefix)')/lib/libstdc++.so.6
+    LD_PRELOAD=$library "$python" -m pytest -q "$@" || failed="$failed $torch"
 done
 [ -z "$failed" ] || { echo "Failed with PyTorch:$failed" >&2 && exit 1; }
