@@ -41,7 +41,7 @@ for torch in $later_torches "$oldest_torch"; do
     else
         set -- -m 'lowest and not (hardware or cluster or thorough)'
     fi
-    "$python" scripts/share-classes.py
+    [ "$torch" != "$oldest_torch" ] || "$python" scripts/share-classes.py # too costly for one test
     # PyArrow would load the system's C++ library, which can be too old for conda-forge's builds.
     library=$("$python" -c 'import sys; print(sys.base_prefix)')/lib/libstdc++.so.6
     LD_PRELOAD=$library "$python" -m pytest -q "$@" || failed="$failed $torch"
