@@ -27,6 +27,7 @@ from spark_gpu_bind.spark.version import KNOWN_VERSIONS, spark_version
 WORKER_SETTING, WORKER = "spark.python.worker.module", "spark_gpu_bind.worker"
 _SETTING = EXECUTOR_ENV + settings.PREFIX
 _OURS = (_SETTING, f"{EXECUTOR_ENV}_{settings.PREFIX}")
+_EXTERNAL_WORKERS = "spark.sql.execution.udf.unified.execution.enabled"
 
 
 def configure(
@@ -118,6 +119,11 @@ def _hook_settings(conf: Mapping[str, str]) -> dict[str, str]:
     added = {HOOK_SETTING: HOOK}
     if (daemon := conf.get(HOOK_SETTING, HOOK).strip()) not in (HOOK, "pyspark.daemon"):
         added[_SETTING + "CHAIN_DAEMON"] = daemon
+    if conf.get(_EXTERNAL_WORKERS, "").strip().lower() == "true":
+        raise SettingError(
+            f"With {_EXTERNAL_WORKERS}, Spark starts Python workers without the hook, so their "
+            "tasks would not be bound to their GPUs. Remove the setting."
+        )
     if conf.get("spark.python.use.daemon", "true").strip().lower() == "false":
         added[WORKER_SETTING] = WORKER
         if (worker := conf.get(WORKER_SETTING, WORKER).strip()) not in (WORKER, "pyspark.worker"):
