@@ -81,30 +81,33 @@ class Cluster:
             slots = self.executor_gpus * int(1 / self.task_gpus)
         return CoreShare(cores, math.ceil(task_cpus), int(slots))
 
+    def allocates_dynamically(self) -> bool:
+        key = "spark.dynamicAllocation.enabled"
+        # A later builder can change the session's copy, and not what Spark does.
+        value = self._get(key) if self.connect else self.spark.sparkContext.getConf().get(key)
+        return not self.in_process and str(value).strip().lower() == "true"
+
+    def whole_gpu_cpus(self, whole_gpus: bool) -> int:
+        """A rank's cores, if it must ask for more than a task's fraction of a GPU. Otherwise 0."""
+        if whole_gpus and not self.in_process and self.executor_gpus and self.task_gpus < 1:
+            fair_share = int(self._get("spark.executor.cores") or 0) // self.executor_gpus
+            return max(fair_share, int(float(self._get("spark.task.cpus") or 1)), 1)
+        if whole_gpus:
+            self.require_task_gpus()
+        return 0
+
     def gang_profile(self, workers: int, whole_gpus: bool, wait: float) -> ResourceProfile | None:
         """Check that `workers` ranks can start together. Returns the profile that they need."""
-        if self._get("spark.dynamicAllocation.enabled").lower() == "true":
-            raise PreflightError(
-                "Ranks start together in a barrier stage, which Spark refuses under dynamic "
-                "allocation. Set spark.dynamicAllocation.enabled=false and a number of executors."
-            )
         scheduling.leave_out_failed_gpus(self.spark)
         profile = None
-        if whole_gpus and not self.in_process and self.executor_gpus and self.task_gpus < 1:
-            profile = self._whole_gpu_profile()
-        elif whole_gpus:
-            self.require_task_gpus()
+        if cpus := self.whole_gpu_cpus(whole_gpus):
+            requests = TaskResourceRequests().cpus(cpus).resource(self.resource, 1)
+            profile = ResourceProfileBuilder().require(requests).build
         if self.connect:
             self._probe_slots(workers, profile, wait)
         else:
             self._await_slots(workers, profile, wait)
         return profile
-
-    def _whole_gpu_profile(self) -> ResourceProfile:
-        fair_share = int(self._get("spark.executor.cores") or 0) // self.executor_gpus
-        cpus = max(fair_share, int(float(self._get("spark.task.cpus") or 1)), 1)
-        requests = TaskResourceRequests().cpus(cpus).resource(self.resource, 1)
-        return ResourceProfileBuilder().require(requests).build
 
     def _slots(self, profile: ResourceProfile | None) -> int:
         slots = driver_internals.task_slots(self.spark)

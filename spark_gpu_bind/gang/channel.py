@@ -85,6 +85,11 @@ class Server:
                 connection.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
+    def stop_listening(self) -> None:
+        """Close the port. The ranks that have connected stay so."""
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:

@@ -21,6 +21,10 @@ class Bound(NamedTuple):
     gpu: str
 
 
+class Loaded(NamedTuple):
+    """The rank has all its rows."""
+
+
 class Heartbeat(NamedTuple):
     idle_seconds: float
     stack: str  # the frames of the user's code, if it is running
@@ -81,7 +85,7 @@ class Closed(NamedTuple):
 
 
 Message = (
-    Hello | Bound | Heartbeat | Log | Progress | Relay | Gather | Returning | Gathered
+    Hello | Bound | Loaded | Heartbeat | Log | Progress | Relay | Gather | Returning | Gathered
     | Done | Failed | Crash | Closed
 )  # fmt: skip
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_args(Message)}

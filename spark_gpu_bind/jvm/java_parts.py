@@ -33,6 +33,7 @@ class Part(enum.Enum):
     BLOCKS = "Blocks"
     FILES = "Files"
     WRITING = "Writing"
+    ALLOCATION = "Allocation"
 
 
 _RULES = (Part.ONCE, Part.LANES, Part.PACKING, Part.MERGING, Part.COUNTING)

@@ -1,6 +1,7 @@
 """Start a gang in a barrier stage, and watch it until it ends."""
 
 import contextlib
+import functools
 import pickle
 import queue
 import time
@@ -9,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import pyarrow as pa
-from pyspark import RDD
 from pyspark.resource import ResourceProfile
 from pyspark.sql import DataFrame, Row, SparkSession
 
@@ -19,6 +19,7 @@ from spark_gpu_bind.driver.jobs import BackgroundJob
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.executor.protocol.header import FRESH_WORKER_TAG, SPARING_TAG, WHOLE_GPUS_TAG
 from spark_gpu_bind.gang.channel import Server
+from spark_gpu_bind.gang.driver.allocation import Allocation
 from spark_gpu_bind.gang.driver.monitor import Monitor
 from spark_gpu_bind.gang.driver.rendezvous import Rendezvous
 from spark_gpu_bind.gang.driver.spark_errors import explained, found_by_spark
@@ -48,22 +49,34 @@ def launch(
     spark: SparkSession = rows.partitions.sparkSession
     cluster = Cluster(spark)
     whole_gpus = options.device == "cuda" and not options.share_gpus
-    profile = cluster.gang_profile(options.workers, whole_gpus, options.wait_for_slots)
+    needs = options.workers, whole_gpus, options.wait_for_slots
+    allocation = Allocation(cluster, *needs) if cluster.allocates_dynamically() else None
+    profile = None if allocation else cluster.gang_profile(*needs)
     with contextlib.ExitStack() as running:
         running.callback(rows.release)
         monitor = Monitor(options.timeout, options.progress, on_relay)
         running.callback(monitor.close)
-        server = Server(*options.network.driver_hosts(spark), options.network.ports)
+        # In local mode the ranks are on this host, whatever address Spark has chosen.
+        hosts = options.network.driver_hosts(None if cluster.in_process else spark)
+        server = Server(*hosts, options.network.ports)
         running.callback(server.close)
         rank = Rank(work, options, server.endpoint, rows.intake, cluster.in_process)
-        stage = _barrier_stage(rows.partitions, rank, profile)
+        collect = _barrier_stage(rows.partitions, rank, profile, allocation)
         tags = [FRESH_WORKER_TAG] * fresh_workers + [WHOLE_GPUS_TAG] * whole_gpus
         tags += [SPARING_TAG] * spare_small_workers
         log.debug("Starting %d ranks; listening on port %d", options.workers, server.endpoint.port)
-        job = BackgroundJob(spark, stage.collect, tags)
+        job = BackgroundJob(spark, collect, tags)
         running.callback(job.cancel)
+        if allocation:
+            running.callback(allocation.end)
         running.callback(server.close)  # first, so that ranks stop before Spark gets to them
-        results = _supervise(job, server, monitor, Rendezvous(server, options.workers))
+
+        def once_loaded() -> None:
+            server.stop_listening()  # until now, Spark might have started the ranks again
+            if allocation:
+                allocation.release_row_holders()
+
+        results = _supervise(job, server, monitor, Rendezvous(server, options.workers, once_loaded))
     if monitor.joined < options.workers:
         warnings.warn(
             f"Some ranks could not reach the driver at {server.endpoint.host}, port "
@@ -75,17 +88,19 @@ def launch(
 
 
 def _barrier_stage(
-    partitions: DataFrame, rank: Rank, profile: ResourceProfile | None
-) -> "DataFrame | RDD[Row]":
+    partitions: DataFrame, rank: Rank, profile: ResourceProfile | None, allocation: Allocation | None
+) -> Callable[[], list[Row]]:
     def run_rank(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         return rank.run(batches)
 
     stage = partitions.mapInArrow
+    if allocation:
+        return functools.partial(allocation.collect, stage(run_rank, RESULTS, barrier=True))
     if profile is None:
-        return stage(run_rank, RESULTS, barrier=True)
+        return stage(run_rank, RESULTS, barrier=True).collect
     if spark_version() >= (4, 0):
-        return stage(run_rank, RESULTS, barrier=True, profile=profile)
-    return stage(run_rank, RESULTS, barrier=True).rdd.withResources(profile)
+        return stage(run_rank, RESULTS, barrier=True, profile=profile).collect
+    return stage(run_rank, RESULTS, barrier=True).rdd.withResources(profile).collect
 
 
 def _supervise(

@@ -4,16 +4,18 @@ Spark's own allGather is only the fallback: an executor exits if a task is kille
 """
 
 import time
+from collections.abc import Callable
 
 from spark_gpu_bind.gang.channel import HANDSHAKE_SECONDS, Server
-from spark_gpu_bind.gang.messages import Gather, Gathered, Json, Message, Returning
+from spark_gpu_bind.gang.messages import Gather, Gathered, Json, Loaded, Message, Returning
 
 _JOIN_SECONDS = 3 * HANDSHAKE_SECONDS
 
 
 class Rendezvous:
-    def __init__(self, server: Server, workers: int) -> None:
-        self._server, self._workers = server, workers
+    def __init__(self, server: Server, workers: int, once_loaded: Callable[[], None]) -> None:
+        self._server, self._workers, self._once_loaded = server, workers, once_loaded
+        self._loaded: set[int] = set()
         self._offered: dict[int, Json] = {}
         self._returning: set[int] = set()
         self._first_offer: float | None = None
@@ -27,6 +29,10 @@ class Rendezvous:
         if isinstance(message, Gather):
             self._offered[rank] = message.value
             self._first_offer = self._first_offer or time.monotonic()
+        elif isinstance(message, Loaded):
+            self._loaded.add(rank)
+            if len(self._loaded) == self._workers:
+                self._once_loaded()
         elif isinstance(message, Returning):
             self._returning.add(rank)
             if len(self._returning) == self._workers:

@@ -82,6 +82,7 @@ class Rank:
                 for position, block in self.intake.blocks(batches):
                     reporter.note_activity()
                     _keep(stores, position, block)
+                reporter.send(messages.Loaded())
                 result = self._perform(rank, device, stores, reporter)
             except BaseException as error:
                 failed, findings = _diagnosed(error)
