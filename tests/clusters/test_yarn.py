@@ -66,10 +66,15 @@ def check_everything(node, seen, model):
         assert re.search(r"/container_[^/]*/(\./)?environment/", task["python"])
 
 
-def test_client_mode_with_a_packed_environment(node, archive):
+def with_site_settings(node):
     """The way for any Spark: a copy of the site's file, with ours after it."""
     site, ours = node.folder / "spark-conf/spark-defaults.conf", ROOT / "conf/yarn.conf"
     (both := node.folder / "both.conf").write_text(site.read_text() + ours.read_text())
+    return both
+
+
+def test_client_mode_with_a_packed_environment(node, archive):
+    both = with_site_settings(node)
     seen = submit(
         node,
         *["--properties-file", both, "--archives", archive, *flags(ONE_EXECUTOR_WITH_BOTH)],
@@ -78,6 +83,22 @@ def test_client_mode_with_a_packed_environment(node, archive):
         PYSPARK_PYTHON="./environment/bin/python",
     )
     check_everything(node, seen, f"{HDFS}/models/client")
+
+
+def test_dynamic_allocation_starts_with_no_executor(node, archive):
+    dynamic = {
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.maxExecutors": 2,
+        "spark.dynamicAllocation.executorIdleTimeout": "1s",
+        "spark.dynamicAllocation.shuffleTracking.timeout": "1s",
+        "spark.executor.instances": 0,
+    }
+    arguments = ["--properties-file", with_site_settings(node), "--archives", archive]
+    job = [*flags(dynamic), tour.JOB.with_name("elastic.py")]
+    seen = submit(node, *arguments, *job, PYSPARK_PYTHON="./environment/bin/python")
+    assert seen["executors"] == [0, 0] and seen["error"] < 0.01
+    assert [rows for _, rows in seen["ranks"]] == [50, 50]
+    assert len({jvm for jvm, _ in seen["ranks"]}) == 2
 
 
 @pytest.mark.thorough

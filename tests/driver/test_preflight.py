@@ -6,13 +6,9 @@ from spark_gpu_bind.testing import simulated_cluster
 from spark_gpu_bind.xgboost import XGBRegressor
 
 
-def test_a_cluster_without_gpus_or_with_dynamic_allocation_is_refused():
-    conf = {
-        "spark.dynamicAllocation.enabled": True,
-        "spark.dynamicAllocation.shuffleTracking.enabled": True,
-    }
-    with simulated_cluster(0, conf=conf):
-        with pytest.raises(PreflightError, match=r"spark\.dynamicAllocation\.enabled=false"):
+def test_a_cluster_without_gpus_is_refused_before_any_executor_is_asked_for():
+    with simulated_cluster(0, conf={"spark.dynamicAllocation.enabled": True}):
+        with pytest.raises(NoGpuError, match="Spark gives tasks no GPU"):
             sgb.run(print)
         with pytest.raises(NoGpuError, match="Spark gives tasks no GPU"):
             sgb.predict_udf(print, "float")("id")
