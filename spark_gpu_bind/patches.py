@@ -62,6 +62,11 @@ REASONS = {
     "accelerate.accelerator.load_accelerator_state": "The same.",
     "lightning._FitLoop.setup_data": "It tells an IterableDataset nothing of its epoch.",
     "lightning._TrainingEpochLoop.on_run_start": "It resumes an epoch from its first batch.",
+    # In rank 0 of `run`: gang/rank/interfaces.py.
+    "torch.distributed.rendezvous.TCPStore": "Given no socket, it listens on every interface.",
+    # In a rank of a fit, while it joins or leaves its peers: xgboost/fit/listeners.py.
+    "libxgboost.bind": "XGBoost listens on every interface, and has no setting for that.",
+    "libxgboost.connect": "Learn the address that peers will use, and find the listener there.",
     # In a rank that has called ctx.dataset: gang/rank/dataset.py.
     "torch.utils.data.DataLoader.__iter__": "A worker's copy of a dataset forgets its epochs.",
     # In a guarded driver: spark/driver_internals.py.

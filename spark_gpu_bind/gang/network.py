@@ -1,5 +1,6 @@
 """Hosts and ports for the connections between the driver, the ranks and the tracker."""
 
+import contextlib
 import errno
 import ipaddress
 import re
@@ -37,7 +38,7 @@ class Network:
 
     Args:
         host: The driver's address as ranks reach it. By default spark.driver.host, or loopback
-            under Spark Connect.
+            in local mode and under Spark Connect.
         bind_host: The address that the driver listens on. By default spark.driver.bindAddress,
             or else `host`.
         ports: The ports that the driver, the rendezvous, the tracker and XGBoost's ranks may use:
@@ -91,6 +92,10 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(ip_address(host)).is_loopback
 
 
+def loopback_like(address: str) -> str:
+    return "::1" if ":" in address else "127.0.0.1"
+
+
 def listen(host: str, ports: Ports) -> socket.socket:
     address, candidates = ip_address(host), parse_ports(ports)
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -112,3 +117,12 @@ def listen(host: str, ports: Ports) -> socket.socket:
 def free_port(host: str, ports: Ports) -> int:
     with listen(host, ports) as listener:
         return int(listener.getsockname()[1])
+
+
+def free_port_with_loopback(address: str, ports: Ports) -> int:
+    """For ranks that do not know yet at which of the two they will meet."""
+    with contextlib.ExitStack() as tried:  # held, so that each turn finds another
+        while True:
+            port = int(tried.enter_context(listen(address, ports)).getsockname()[1])
+            with contextlib.suppress(SettingError):
+                return port if is_loopback(address) else free_port(loopback_like(address), port)

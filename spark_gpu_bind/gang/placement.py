@@ -1,10 +1,11 @@
 """Where the ranks landed, and the placements on which NCCL would hang or fail obscurely."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.errors import PreflightError
+from spark_gpu_bind.gang import network
 
 _OVERRIDE = "To try it anyway, set spark.executorEnv.SPARK_GPU_BIND_NCCL_CHECK=false."
 MISSING_NCCL = (
@@ -25,6 +26,17 @@ class Peer:
     shapes: dict[str, list[int]]  # of the first row that is not null, in each array column
     port: int  # rank 0 keeps it free for torch.distributed
     validation_rows: int = 0
+    namespace: str = ""  # of its network. Containers on one host can each have their own loopback
+    moved_to_loopback: bool = False
+
+
+def on_loopback_if_together(peers: Sequence[Peer]) -> Sequence[Peer]:
+    """Ranks that share a host need no port that another host could reach."""
+    places = {(peer.host, peer.machine, peer.namespace) for peer in peers}
+    if len(places) > 1 or network.is_loopback(peers[0].host):
+        return peers
+    host = network.loopback_like(peers[0].host)
+    return [replace(peer, host=host, moved_to_loopback=True) for peer in peers]
 
 
 def require_distinct_gpus(peers: Sequence[Peer]) -> None:

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 from clusters import tour
-from clusters.hosts import SPARK, connected
-from harness import ROOT
+from clusters.hosts import SPARK, connected, flags
+from harness import ROOT, thorough
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
@@ -54,6 +54,20 @@ def test_a_run_a_fit_and_an_audit_span_both_hosts(site):
         assert task["gpu"] == getattr(site, task["host"]).machine.uuids[int(task["address"])]
     assert len({executor["host"] for executor in seen["audit"]["executors"]}) == 2
     assert seen["audit"]["unknowns"] == []
+
+
+@pytest.mark.parametrize("together", [False, thorough(True)])
+def test_ranks_listen_on_their_address_or_on_loopback_if_they_share_a_host(site, together):
+    on_alpha = flags({"spark.executor.cores": 2, "spark.executor.resource.gpu.amount": 2})
+    job = [tour.JOB.with_name("ports.py"), site.alpha.shared, 2 if together else 3]
+    seen = site.submit(*on_alpha * together, *job)
+    for rank in seen["run"] + seen["fit"]:
+        address = "127.0.0.1" if together else getattr(site, rank["host"]).address
+        assert set(rank["own"]) == {address}, seen
+        assert rank["host"] != "alpha" or site.alpha.address not in rank["driver"]
+    # Rank 0 also has the store or the tracker.
+    assert all(len(ranks[0]["own"]) > len(ranks[1]["own"]) for ranks in seen.values())
+    assert {rank["nccl"] for rank in seen["run"]} == {"lo" if together else "=eth0"}
 
 
 def test_a_cut_link_is_an_error_that_names_the_host_and_the_session_recovers(site):

@@ -14,7 +14,9 @@ from spark_gpu_bind.jvm.java_parts import CATALOG
 class Allocation:
     """The executors of one launch."""
 
-    def __init__(self, cluster: preflight.Cluster, workers: int, whole_gpus: bool, wait: float) -> None:
+    def __init__(
+        self, cluster: preflight.Cluster, workers: int, whole_gpus: bool, wait: float
+    ) -> None:
         self._spark: SparkSession = cluster.spark
         cpus = cluster.whole_gpu_cpus(whole_gpus)
         if cause := java_parts.obstacle(self._spark, java_parts.Part.ALLOCATION):

@@ -56,7 +56,8 @@ def run(
         workers: The number of ranks.
         device: "cpu" runs the ranks without GPUs.
         timeout: Seconds for which a rank may make no progress.
-        wait_for_slots: Seconds to wait for another executor; the first gets 60.
+        wait_for_slots: Seconds to wait for another executor. The first gets at least 60, as does
+            each under dynamic allocation.
         network: The addresses and ports on which the driver and the ranks meet.
         balance: Whether to spread the rows evenly, in an order that depends on their contents
             alone. If not, partition i goes to rank i mod workers, in its own order.

@@ -88,7 +88,10 @@ def launch(
 
 
 def _barrier_stage(
-    partitions: DataFrame, rank: Rank, profile: ResourceProfile | None, allocation: Allocation | None
+    partitions: DataFrame,
+    rank: Rank,
+    profile: ResourceProfile | None,
+    allocation: Allocation | None,
 ) -> Callable[[], list[Row]]:
     def run_rank(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         return rank.run(batches)

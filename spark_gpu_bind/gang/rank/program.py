@@ -16,8 +16,7 @@ from typing import Any, Generic, TypeVar
 from pyspark import cloudpickle
 
 from spark_gpu_bind.binding.assignment import assignment
-from spark_gpu_bind.gang import network
-from spark_gpu_bind.gang.rank import host_leader, torch_group, trainers, variables
+from spark_gpu_bind.gang.rank import host_leader, interfaces, torch_group, trainers, variables
 from spark_gpu_bind.gang.rank.checkpoints import CheckpointFolder, RankCheckpoints
 from spark_gpu_bind.gang.rank.context import RankContext
 from spark_gpu_bind.spark import task_start
@@ -76,9 +75,10 @@ class Program(Generic[T]):
         os.environ.update(
             variables.for_trainers(context.rank, context.peers, ordinal, self._run_id)
         )
-        if network.is_loopback(context.peers[0].host):  # both would look for an outward interface
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-                os.environ.setdefault(name, "lo")
+        own = context.peers[context.rank]
+        os.environ.update(interfaces.variables(own.host))
+        if context.rank == 0:
+            interfaces.confine_torch_store(own.host, own.port)
 
 
 def _pickled_with_main(function: object) -> bytes:

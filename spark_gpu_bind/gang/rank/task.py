@@ -101,9 +101,10 @@ class Rank:
         store, *held_out = stores
         log.debug("Rank %d has %d rows, %d bytes on disk", rank, store.rows, store.spilled_bytes)
         own = asdict(self._describe(rank, device, store))
+        own["namespace"] = os.readlink("/proc/self/ns/net")
         own["validation_rows"] = sum(each.rows for each in held_out)
         gathered: list[Any] = reporter.all_gather(own, self.options.workers)
-        peers = [Peer(**facts) for facts in gathered]
+        peers = placement.on_loopback_if_together([Peer(**facts) for facts in gathered])
         if not self.options.share_gpus:
             placement.require_distinct_gpus(peers)
         context = RankContext(
@@ -122,7 +123,9 @@ class Rank:
     def _describe(self, rank: int, device: Device, store: RowStore) -> Peer:
         address = BarrierTaskContext.get().getTaskInfos()[rank].address
         host = network.ip_address(address.rpartition(":")[0] or address)
-        port = network.free_port(host, self.options.network.ports) if rank == 0 else 0
+        if self.may_lease:  # in local mode
+            host = network.loopback_like(host)
+        port = network.free_port_with_loopback(host, self.options.network.ports) if rank == 0 else 0
         shapes: dict[str, list[int]] = {}
         nested = [
             f.name for f in store.schema if arrays.is_list(f.type) or arrays.is_vector(f.type)

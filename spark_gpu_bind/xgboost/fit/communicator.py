@@ -1,8 +1,13 @@
 """Join a gang's ranks in XGBoost's collective."""
 
+import os
+
 from spark_gpu_bind.gang import network
+from spark_gpu_bind.gang.rank import interfaces
 from spark_gpu_bind.gang.rank.context import RankContext
+from spark_gpu_bind.spark import task_start
 from spark_gpu_bind.xgboost import library
+from spark_gpu_bind.xgboost.fit.listeners import Listeners
 from spark_gpu_bind.xgboost.tracking import tracker
 
 
@@ -30,7 +35,25 @@ def join(context: RankContext, arguments: dict[str, int | str], ports: network.P
         own_share = allowed[context.local_rank :: context.local_world_size] or allowed
         arguments["dmlc_worker_port"] = network.free_port(host, own_share)
     communicator = xgb.collective.CommunicatorContext(**arguments)
-    communicator.__enter__()
+    listeners = Listeners(xgb.core._LIB)
+    if context.device.is_gpu:
+        _confine_nccl(context)
+    with listeners.confined():
+        communicator.__enter__()
+
+    def leave() -> None:
+        with listeners.confined():
+            communicator.__exit__(None, None, None)
+
     # The tracker ends with rank 0, so all must have left it by then.
     context.on_success.callback(context.all_gather, None)
-    context.on_success.push(communicator)
+    context.on_success.callback(leave)
+
+
+def _confine_nccl(context: RankContext) -> None:
+    own = context.peers[context.rank]
+    if interface := interfaces.variables(own.host).get(interfaces.NCCL):
+        os.environ[interfaces.NCCL] = interface
+        context.on_success.callback(os.environ.pop, interfaces.NCCL, None)
+        if own.moved_to_loopback:  # NCCL keeps its choice, and the next fit may span hosts
+            task_start.forbid_reuse()
