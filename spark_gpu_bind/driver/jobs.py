@@ -17,7 +17,8 @@ from spark_gpu_bind.spark.java import without_java_trace
 
 T = TypeVar("T")
 _CANCEL_SECONDS = 5.0
-_OUR_ERROR = re.compile(r"^\s*(?:.*: )?spark_gpu_bind\.errors\.(\w+): ", re.MULTILINE)
+# Spark Connect puts the class of a Java error before its text, in brackets.
+_OUR_ERROR = re.compile(r"^\s*(?:.*: |\([\w.]+\) )?spark_gpu_bind\.errors\.(\w+): ", re.MULTILINE)
 _CHAINED = re.compile(
     r"^(?:During handling of the above exception|The above exception was the direct cause).*:$",
     re.MULTILINE,

@@ -22,7 +22,8 @@ def seen(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def further(tmp_path_factory):
-    steps = ["fit", "score", "restart"] + ["connect"] * (spark_version() >= (4, 0))
+    steps = ["fit", "score", "restart", "two_at_once", "without_the_rule"]
+    steps += ["connect"] * (spark_version() >= (4, 0))
     return seen_in(tmp_path_factory.mktemp("dynamic"), *steps)
 
 
@@ -69,6 +70,16 @@ def test_a_shared_model_ends_with_its_executor_and_a_write_resumes_on_the_next(f
 @pytest.mark.versions
 def test_a_run_resumes_on_as_many_ranks_after_losing_an_executor(further):
     assert further["restart"] == [[0, 50], [1, 50]]
+
+
+@pytest.mark.thorough
+def test_two_gangs_get_an_executor_each(further):
+    assert sorted(further["two_at_once"]) == sorted(further["gpus"])
+
+
+@pytest.mark.thorough
+def test_a_session_without_the_optimizers_rule_is_told_so(further):
+    assert further["without_the_rule"].startswith("PreflightError: Ranks cannot get")
 
 
 @pytest.mark.thorough

@@ -162,6 +162,26 @@ def restart():
     return sgb.run(rank, spark.range(100), 2, **options)
 
 
+def two_at_once():
+    (arrivals := folder / "gangs").mkdir()
+
+    def rank(ctx):
+        (arrivals / ctx.device.uuid).touch()
+        until(lambda: len(os.listdir(arrivals)) == 2)
+        return ctx.device.uuid
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda _: sgb.run(rank, wait_for_slots=300)[0], range(2)))
+
+
+def without_the_rule():
+    key = "spark.sql.optimizer.excludedRules"
+    spark.conf.set(key, "org.apache.spark.sql.catalyst.optimizer.ConvertToLocalRelation")
+    refusal = error_of(lambda: sgb.run(print))
+    spark.conf.unset(key)
+    return refusal
+
+
 def connect():
     spark._jvm.org.apache.spark.sql.connect.service.SparkConnectService.start(spark._jsc.sc())
     return json.loads(subprocess.check_output([sys.executable, "-c", CLIENT]).splitlines()[-1])
