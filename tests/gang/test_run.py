@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 from harness import each_task, eventually, gone, has_ipv6
@@ -125,7 +126,12 @@ def test_a_checkpoint_of_any_size_is_relayed_whole(spark, mib):
             ctx.reporter.relay(bytes(mib << 20) + tail)
 
     relayed = []
-    launch(work, no_rows(spark, 1), ON_CPUS, on_relay=lambda data: relayed.append(hash(data)))
+    launch(
+        work,
+        no_rows(spark, 1),
+        replace(ON_CPUS, workers=1),
+        on_relay=lambda data: relayed.append(hash(data)),
+    )
     assert relayed == [hash(bytes(mib << 20) + tail) for tail in (b"", b"end")]
 
 
