@@ -115,6 +115,13 @@ def listen(host: str, ports: Ports) -> socket.socket:
 
 
 def free_port(host: str, ports: Ports) -> int:
+    """If possible, one that no connection still uses. XGBoost's tracker cannot take any other."""
+    address = ip_address(host)
+    for port in parse_ports(ports):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        with contextlib.suppress(OSError), socket.socket(family) as probe:
+            probe.bind((address, port))
+            return int(probe.getsockname()[1])
     with listen(host, ports) as listener:
         return int(listener.getsockname()[1])
 
