@@ -11,8 +11,8 @@ JOB = str(ROOT / "tests/clusters/jobs/dynamic.py")
 
 def seen_in(folder, *steps):
     """The job ends only once Spark has removed every executor."""
-    code = f"import runpy, sys; sys.argv[1:] = {[str(folder), *steps]}; runpy.run_path({JOB!r})"
-    return last_json(in_own_network(code))
+    code = f"import runpy, sys; sys.argv[1:] = {[str(folder), *steps]}"
+    return last_json(in_own_network(f"{code}; runpy.run_path({JOB!r}, None, '__main__')"))
 
 
 @pytest.fixture(scope="module")
