@@ -34,6 +34,7 @@ class Part(enum.Enum):
     BLOCKS = "Blocks"
     FILES = "Files"
     WRITING = "Writing"
+    ALLOCATION = "Allocation"
 
 
 _RULES = (Part.ONCE, Part.LANES, Part.PACKING, Part.COLUMNS, Part.MERGING, Part.COUNTING)
