@@ -16,6 +16,7 @@ from clusters.downloads import maven_jars
 from generated import PLANS, delivered, plain, random_table
 from harness import setting_of
 from plans import Sampler, assert_scored_once, random_steps
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 import spark_gpu_bind as sgb
@@ -113,14 +114,21 @@ def rows_of(frame):
     return sorted(repr(plain(row)) for row in frame.collect())
 
 
-def final_plan(frame):
-    """Of the frame, once it has run."""
-    return frame._jdf.queryExecution().executedPlan().toString().split("Initial Plan")[0]
+def steps(plan, below=""):
+    """The names of a plan's nodes, once it has run: all, or those under the one named `below`."""
+    if isinstance(plan, DataFrame):
+        return steps(plan._jdf.queryExecution().executedPlan(), below)
+    name = plan.nodeName()
+    if name == "AdaptiveSparkPlan" or name.endswith("QueryStage"):
+        return steps(plan.plan() if name.endswith("Stage") else plan.executedPlan(), below)
+    children = [plan.children().apply(n) for n in range(plan.children().size())]
+    rest = "" if name.startswith(below) else below
+    return "".join([f"{name} " * (not below), *(steps(child, rest) for child in children)])
 
 
-def assert_no_rows_below(plan, node):
-    assert node in plan and "PackColumns" not in plan, plan
-    assert not re.search("ColumnarToRow|RowToColumnar|mapped_rows", plan.partition(node)[2]), plan
+def assert_no_rows_below(frame, node):
+    below = steps(frame, node)
+    assert "Scan" in below and not re.search("ColumnarToRow|RowToColumnar|Pack", below), below
 
 
 def description(*batches):
@@ -178,8 +186,8 @@ def test_a_scan_s_columns_reach_a_scorer_and_its_results_come_back_as_columns(sp
     whole = scored.select("id", "y.size")
     assert len(whole.limit(5).collect()) == 5
     assert len(whole.collect()) == 40_000
-    assert_no_rows_below(final_plan(whole), "Scorer")
-    assert "ColumnarToRow" in final_plan(whole)
+    assert_no_rows_below(whole, "Scorer")
+    assert "ColumnarToRow" in steps(whole)
 
 
 def test_results_of_each_kind_meet_their_rows_when_they_come_slowly(spark, stored):
@@ -199,7 +207,7 @@ def test_results_of_each_kind_meet_their_rows_when_they_come_slowly(spark, store
         [n + 1, [str(n), None], None if n % 7 == 0 else [[n, n], n % 2 == 1, f"é{n}"]]
         for n in range(4000)
     ]
-    assert not re.search("BackToHost|ToGpu|RowToColumnar", final_plan(scored))
+    assert not re.search("BackToHost|ToGpu|RowToColumnar", steps(scored))
     assert len(scored.limit(3).collect()) == 3
     only_results = score.with_column(table.where("id < 9"), "y", "id").select(F.count("y"))
     assert only_results.first()[0] == 7
@@ -215,7 +223,7 @@ def test_two_uses_of_a_scorer_that_keep_other_columns_share_no_wrong_shuffle(spa
 
 
 @pytest.mark.parametrize("direct_read", [True, False])
-def test_rows_from_a_shuffle_a_cache_or_a_list_are_scored(spark, stored, direct_read):
+def test_rows_from_a_shuffle_a_cache_or_a_list_arrive(spark, stored, direct_read):
     table = stored(spark.range(0, 3000, 1, 6).selectExpr("id", "string(id) text"))
     twice = scorer(lambda x: 2 * x, "long", direct_read=direct_read)
     listed = spark.createDataFrame([(n, str(n)) for n in range(3000)], table.schema)
@@ -227,6 +235,10 @@ def test_rows_from_a_shuffle_a_cache_or_a_list_are_scored(spark, stored, direct_
     ):
         rows = twice.with_column(source, "y", "id").collect()
         assert sorted(map(tuple, rows)) == [(n, str(n), 2 * n) for n in range(3000)]
+    (rank,) = delivered(
+        table.where("id >= 0").select("id"), 1, balance=False, direct_read=direct_read
+    )
+    assert sorted(rank) == sorted(repr([n]) for n in range(3000))
     spark.catalog.clearCache()
 
 
@@ -271,8 +283,8 @@ def test_a_joined_table_is_fitted_and_scored_without_becoming_rows(spark, engine
         if engine == "explained":
             assert_all_on_gpu_below(scored, "CountedExec")
         else:
-            assert_no_rows_below(plan := final_plan(scored), "Scorer")
-            assert not re.search("BackToHost|ToGpu|RowToColumnar", plan), plan
+            assert_no_rows_below(scored, "Scorer")
+            assert not re.search("BackToHost|ToGpu|RowToColumnar", steps(scored))
 
     blocks = deliver(joined.select(F.array(*FEATURES), "label"), 2, True, True)
     assert len(blocks.partitions.collect()) == 2
@@ -280,13 +292,7 @@ def test_a_joined_table_is_fitted_and_scored_without_becoming_rows(spark, engine
     if engine == "explained":
         assert_all_on_gpu_below(blocks.partitions, "KeepColumnsExec")
     else:
-        assert_no_rows_below("KeepColumns" + below_keep(blocks), "KeepColumns")
-
-
-def below_keep(blocks):
-    """Without the union's other branch, which follows."""
-    lines = final_plan(blocks.partitions).partition("KeepColumns")[2].splitlines()
-    return "\n".join(lines[: 1 + max(n for n, line in enumerate(lines) if "Scan" in line)])
+        assert_no_rows_below(blocks.partitions, "KeepColumns")
 
 
 def assert_all_on_gpu_below(frame, node):

@@ -8,6 +8,7 @@ import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.expressions.objects.Invoke;
 import org.apache.spark.sql.catalyst.plans.logical.*;
 import org.apache.spark.sql.execution.PlanLater;
+import org.apache.spark.sql.execution.ProjectExec;
 import org.apache.spark.sql.execution.SparkPlan;
 import org.apache.spark.sql.execution.adaptive.LogicalQueryStage;
 import org.apache.spark.sql.execution.columnar.InMemoryRelation;
@@ -38,7 +39,12 @@ public final class Columns extends Strategy implements Catalog.ColumnRoute {
     arguments.add(0, ((Invoke) name.child()).targetObject());
     columns.set(0, ((NamedExpression) columns.get(0)).toAttribute());
     columns.set(1, Plans.withChild(name, 0, name.child().withNewChildren(Plans.seq(arguments))));
-    return new KeepColumnsExec(Plans.seq(columns), new PlanLater(new Project(Plans.seq(below), Plans.child(plan))));
+    // As a logical node, so that a scan reads only its columns. But adaptive execution would replan
+    // a cache for ever if that node, which is not in its plan, stayed the cache's link.
+    LogicalPlan input = new Project(Plans.seq(below), Plans.child(plan));
+    SparkPlan child = (SparkPlan) new PlanLater(plan).session().sessionState().planner().plan(input).next();
+    child.unsetTagValue(SparkPlan.LOGICAL_PLAN_TAG());
+    return new KeepColumnsExec(Plans.seq(columns), child);
   }
 
   public SparkPlan byColumns(ArrowEvalPython scorer, AttributeSet kept, Catalog.RowRoute lanes) {
@@ -54,22 +60,21 @@ public final class Columns extends Strategy implements Catalog.ColumnRoute {
       if (kept.contains(column)) results.add(column);
     }
     results.add(scorer.resultAttrs().head());
-    SparkPlan child = new PlanLater(givingToHost(scorer.child(), read));
+    SparkPlan child = givingToHost(scorer.child(), read);
     StayOnGpu.install(child.session().sessionState());
     return new ColumnScorerExec(scorer.udfs(), Plans.seq(results), child, scorer.evalType(), lanes);
   }
 
   /** spark-rapids copies columns to the host from a node of its own, and not from a query stage. */
-  private static LogicalPlan givingToHost(LogicalPlan plan, List read) {
+  private static SparkPlan givingToHost(LogicalPlan plan, List read) {
     if (plan instanceof Repartition && !((Repartition) plan).shuffle()) {
-      LogicalPlan merged = (LogicalPlan) Plans.with(plan, Plans.child(plan), givingToHost(Plans.child(plan), read));
-      merged.setTagValue(AS_COLUMNS, Boolean.TRUE);
-      return merged;
+      plan.setTagValue(COLUMNS_FROM, givingToHost(Plans.child(plan), read));
+      return new PlanLater(plan);
     }
-    if (!mayBeStage(plan)) return plan;
+    if (!mayBeStage(plan)) return new PlanLater(plan);
     List columns = new ArrayList(read);
     computed(Literal.create(Boolean.TRUE, DataTypes.BooleanType), columns); // or Spark would drop the node
-    return new Project(Plans.seq(columns), plan);
+    return new ProjectExec(Plans.seq(columns), new PlanLater(plan));
   }
 
   private static boolean mayBeStage(LogicalPlan plan) {

@@ -13,8 +13,8 @@ import scala.collection.immutable.Nil$;
 public abstract class Strategy extends SparkStrategy implements Catalog.Rules {
   /** On a node whose rows go straight to Python. */
   static final TreeNodeTag SENT = new TreeNodeTag("spark_gpu_bind.sent");
-  /** On a coalesce whose batches of columns go there. */
-  static final TreeNodeTag AS_COLUMNS = new TreeNodeTag("spark_gpu_bind.as_columns");
+  /** On a coalesce whose batches of columns go there: the plan of its child. */
+  static final TreeNodeTag COLUMNS_FROM = new TreeNodeTag("spark_gpu_bind.columns_from");
   private volatile boolean off;
 
   /** Null leaves the node to Spark. */

@@ -20,7 +20,10 @@ public final class Merging extends Strategy implements Catalog.LastRule {
   SparkPlan planned(LogicalPlan plan) {
     if (!(plan instanceof Merged)) return null;
     if (plan.getTagValue(SENT).isDefined()) Plans.child(plan).setTagValue(SENT, Boolean.TRUE);
-    return new MergedExec(((Merged) plan).numPartitions(), new PlanLater(Plans.child(plan)), plan.getTagValue(AS_COLUMNS).isDefined());
+    scala.Option columns = plan.getTagValue(COLUMNS_FROM);
+    plan.unsetTagValue(COLUMNS_FROM); // it holds for one planning
+    SparkPlan child = columns.isDefined() ? (SparkPlan) columns.get() : new PlanLater(Plans.child(plan));
+    return new MergedExec(((Merged) plan).numPartitions(), child, columns.isDefined());
   }
 
   private static LogicalPlan merged(LogicalPlan plan) {
