@@ -16,12 +16,13 @@ ENABLED = "spark.rapids.sql.enabled"
 
 
 def settings(options):
-    """What spark-rapids' guide asks for. Its memory is left to `configure`."""
+    """spark-rapids' share of the card is left to `configure`."""
     conf = {
         "spark.plugins": "com.nvidia.spark.SQLPlugin",
         "spark.rapids.sql.explain": "NONE",
         "spark.rapids.sql.mode": "executeOnGPU" if options.device == "cuda" else "explainOnly",
         "spark.rapids.memory.pinnedPool.size": "8g",
+        "spark.executorEnv.SPARK_GPU_BIND_IDLE_MEMORY": 1,  # the peer's large workers stay warm
         "spark.sql.ansi.enabled": False,
         "spark.sql.session.timeZone": "UTC",
     }
@@ -41,6 +42,17 @@ def ours(bench, state):
     model = model or boosting.estimator(bench).fit(frame.limit(1_000_000))
     transforms(bench, name, model, frame)
     bench.time(f"scan alone: spark-rapids {state}", lambda: sums(frame))
+
+
+def require_cudf(spark):
+    """Without it, xgboost.spark quietly predicts on the CPU."""
+
+    def add_up(_):
+        import cudf
+
+        return int(cudf.DataFrame({"x": [1, 2]})["x"].sum())
+
+    assert spark.sparkContext.parallelize([0], 1).map(add_up).collect() == [3]
 
 
 def peer(bench):
@@ -84,6 +96,8 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Bench(options, Path(folder)) as bench:
         bench.start_spark(settings(options))
+        if bench.on_gpu:
+            require_cudf(bench.spark)
         ours(bench, "off")
         ours(bench, "on")
         peer(bench)
