@@ -29,9 +29,9 @@ def enforce(writes: WriteFilter | None) -> None:
 
 def active_filter() -> WriteFilter | None:
     if _active and _active.task and not _active.task.is_running():
+        enforce(None)  # first, since reading the mask asks for the filter
         for name in (MASK, ORDER, RULE, PATH):  # a later task's children are not ours to mask
             _putenv(name, os.environ[name]) if name in os.environ else _unsetenv(name)
-        enforce(None)
     return _active
 
 
