@@ -136,7 +136,7 @@ final class ColumnCopy {
       Object data = Reflection.ask(Reflection.ask(column, "getBase"), "getData");
       return data == null ? 0 : (Long) Reflection.ask(data, "getAddress");
     }
-    if (!(column instanceof ArrowColumnVector || kind.equals("org.apache.comet.vector.CometPlainVector"))) return 0;
+    if (column.getClass() != ArrowColumnVector.class && !kind.equals("org.apache.comet.vector.CometPlainVector")) return 0;
     Object vector = Reflection.ask(column, "getValueVector"); // Comet has a copy of Arrow's classes
     if (vector.getClass().getSimpleName().equals("NullVector")) return 0;
     return (Integer) Reflection.ask(vector, "getTypeWidth") == width ? (Long) Reflection.ask(vector, "getDataBufferAddress") : 0;
