@@ -128,7 +128,9 @@ def steps(plan, below=""):
 
 def assert_no_rows_below(frame, node):
     below = steps(frame, node)
-    assert "Scan" in below and not re.search("ColumnarToRow|RowToColumnar|Pack", below), below
+    assert "Scan" in below and not re.search("ColumnarToRow|RowToColumnar|Pack", below), steps(
+        frame
+    )
 
 
 def description(*batches):
@@ -286,8 +288,10 @@ def test_a_joined_table_is_fitted_and_scored_without_becoming_rows(spark, engine
             assert_no_rows_below(scored, "Scorer")
             assert not re.search("BackToHost|ToGpu|RowToColumnar", steps(scored))
 
-    blocks = deliver(joined.select(F.array(*FEATURES), "label"), 2, True, True)
-    assert len(blocks.partitions.collect()) == 2
+    # Comet 0.12 cannot compute a row's rank, and above a comparison of floats it rebuilds our node.
+    ranks, label = (2, "label") if spark_version() >= (4, 0) else (1, "size")
+    blocks = deliver(joined.select(F.array(*FEATURES), label), ranks, True, True)
+    assert len(blocks.partitions.collect()) == ranks
     blocks.release()
     if engine == "explained":
         assert_all_on_gpu_below(blocks.partitions, "KeepColumnsExec")
