@@ -253,6 +253,17 @@ def test_each_row_is_scored_once(spark, stored, tmp_path, seed):
     assert_scored_once(table, Sampler(tmp_path), before, after)
 
 
+def test_columns_pass_the_node_that_merges_small_partitions(spark, engine, stored):
+    table = stored(spark.range(0, 3000, 1, 6).selectExpr("id", "string(id) text"))
+    twice = scorer(lambda x: 2 * x, "long", concurrency=2)
+    for source in (table, table.repartition(7, "text")):
+        scored = twice.with_column(source, "y", "id")
+        assert sorted(map(tuple, scored.collect())) == [(n, str(n), 2 * n) for n in range(3000)]
+        assert "MergePartitions" in steps(scored, "Scorer")
+        if source is table or engine != "explained":  # Spark's own shuffle gives rows
+            assert_no_rows_below(scored, "Scorer")
+
+
 def test_a_resumable_write_scores_what_is_missing(spark, stored, tmp_path):
     table, sampler = stored(spark.range(0, 140, 1, 3)), Sampler(tmp_path)
     output, answers = str(tmp_path / "output"), {}
