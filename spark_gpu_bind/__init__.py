@@ -5,9 +5,10 @@
 
 On the driver, `configure` turns on the executor hook and `guard_driver`, and `audit` checks the
 result. In a task, `assignment` tells the GPU and `cached` keeps a model on it; `on_gpu` binds a
-task where the hook cannot be set. `predict_udf` scores a column, `llm_udf` does so with a language
-model, and `scoring_counts` tells what they did. `write_resumable` lets such a job be killed and go
-on. `run` trains on several GPUs. Outside Spark, `bind_process` binds a program.
+task where the hook cannot be set. `predict_udf` scores a column, `Images` decodes files for it,
+`llm_udf` scores with a language model, and `scoring_counts` tells what they did. `write_resumable`
+lets such a job be killed and go on. `run` trains on several GPUs. Outside Spark, `bind_process`
+binds a program.
 
 `spark_gpu_bind.xgboost` has estimators, `spark_gpu_bind.testing` simulates GPUs, and
 `spark_gpu_bind.errors` has the errors, which all derive from `GpuBindError`.
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from spark_gpu_bind.binding.assignment import Assignment, Device, assignment
     from spark_gpu_bind.binding.cache import cached
     from spark_gpu_bind.binding.launcher import bind_process
+    from spark_gpu_bind.data.images.spec import Images
     from spark_gpu_bind.driver.configure import configure
     from spark_gpu_bind.driver.guard import guard_driver
     from spark_gpu_bind.errors import GpuBindError
@@ -43,6 +45,7 @@ __all__ = [
     "AuditReport",
     "Device",
     "GpuBindError",
+    "Images",
     "Network",
     "PredictUdf",
     "RankContext",
@@ -70,6 +73,7 @@ __getattr__, __dir__ = lazy_attributes(
         "binding.assignment": ("Assignment", "Device", "assignment"),
         "binding.cache": ("cached",),
         "binding.launcher": ("bind_process",),
+        "data.images.spec": ("Images",),
         "gang.rank.context": ("RankContext",),
         "gang.driver.checkpoints": ("load_checkpoint",),
         "gang.driver.function": ("run",),

@@ -1,5 +1,6 @@
 """Moving arrays between the host and a device, as NumPy, CuPy or PyTorch arrays."""
 
+import abc
 import contextlib
 import functools
 import importlib
@@ -38,8 +39,15 @@ class Ragged(NamedTuple):
         return [None if length is None else values[end - length : end] for length, end in ends]
 
 
+class Arriving(abc.ABC):
+    """An array that gets to the device beside the model's work."""
+
+    @abc.abstractmethod
+    def finished(self) -> Array: ...
+
+
 @dataclass(frozen=True)
-class Uploading:
+class Uploading(Arriving):
     """A copy to the device that runs beside the model, on a stream of its own."""
 
     array: Array
@@ -55,7 +63,7 @@ class Uploading:
             self.finished()  # neither end's memory may be reused before that
 
 
-Staged = HostArray | Ragged | Uploading | list[object]
+Staged = HostArray | Ragged | Arriving | list[object]
 _NESTING = (np.ndarray, list)
 
 
@@ -137,7 +145,7 @@ class NumpyFormat:
 
     def upload(self, staged: Staged) -> Any:
         """The library's array on the device; for ragged rows, a list of them."""
-        if isinstance(staged, Uploading):
+        if isinstance(staged, Arriving):
             return staged.finished()
         if isinstance(staged, Ragged):
             return staged.rows(self._upload(staged.values))
@@ -150,6 +158,10 @@ class NumpyFormat:
         if self._pin and fits_a_device(staged) and staged.size and staged.flags.c_contiguous:
             return self._start_upload(staged)
         return staged
+
+    def adopt(self, parts: Sequence[Array]) -> Array:
+        """Complete CuPy arrays of this device, copied into one. Their memory is then free."""
+        raise SettingError("format='numpy' takes no arrays from a GPU. Use 'torch' or 'cupy'.")
 
     def _upload(self, host: HostArray) -> Array:
         return host
@@ -179,6 +191,12 @@ class CupyFormat(NumpyFormat):
             if host.size:
                 array.set(host)
             return array
+
+    def adopt(self, parts: Sequence[Array]) -> Array:
+        with self.library.cuda.Device(self.device.ordinal):
+            whole: Array = self.library.concatenate(parts)
+            self.library.cuda.get_current_stream().synchronize()
+            return whole
 
     @functools.cached_property
     def _copies(self) -> Any:
@@ -210,6 +228,11 @@ class TorchFormat(NumpyFormat):
 
     def _upload(self, host: HostArray) -> Array:
         return self._tensor(host).to(str(self.device))
+
+    def adopt(self, parts: Sequence[Array]) -> Array:
+        whole: Array = self.library.cat(list(map(self.library.from_dlpack, parts)))
+        self.library.cuda.current_stream(str(self.device)).synchronize()
+        return whole
 
     def _tensor(self, host: HostArray) -> Tensor:
         """Undoes `as_bits`."""

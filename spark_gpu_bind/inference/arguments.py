@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 from spark_gpu_bind.binding.assignment import CPU
 from spark_gpu_bind.data import arrays, formats
 from spark_gpu_bind.data.formats import NumpyFormat, Ragged, Staged, fits_a_device
+from spark_gpu_bind.data.images.decoder import Decoding, decoding
+from spark_gpu_bind.data.images.staging import Pictures
 from spark_gpu_bind.errors import DataError
 from spark_gpu_bind.inference.parcels import Parcel
 
@@ -22,7 +24,7 @@ class Arguments:
     """Each value is on the host, and has an entry for each row."""
 
     rows: int
-    values: list[Staged]
+    values: list[Any]  # each is Staged, or Pictures until `joined`
     form: Literal["columns", "tuple", "dict"] = "columns"
     names: tuple[str, ...] = ()
 
@@ -35,6 +37,11 @@ class Arguments:
     @property
     def array_bytes(self) -> int:
         return sum(value.nbytes for value in self.values if isinstance(value, np.ndarray))
+
+    @property
+    def leaves_its_parcel(self) -> bool:
+        """Whether no model can keep a view of the parcel that this came in."""
+        return all(isinstance(value, np.ndarray | Pictures) for value in self.values)
 
     def each_row(self) -> list["Arguments"]:
         """For `give_to`: one row's values, without the batch's axis."""
@@ -135,6 +142,8 @@ def joined(parts: Iterable[Arguments], target: NumpyFormat) -> list[Arguments]:
 
 def _concatenated(parts: Sequence[Any], rows: int, target: NumpyFormat) -> Staged:
     first = parts[0]
+    if isinstance(first, Pictures | Decoding):
+        return decoding(parts, target)
     if all(map(fits_a_device, parts)):
         return np.concatenate(parts, out=target.staging((rows, *first.shape[1:]), first.dtype))
     if isinstance(first, np.ndarray):

@@ -56,6 +56,10 @@ class Runner(Protocol):
     width: int  # batches at once, known after `load`; with 1, the main thread itself runs them
     most_rows: int  # that are known to fit on the GPU
 
+    @property
+    def share_for_cores(self) -> float:
+        """Of the JPEGs that the GPU could decode, if the model would otherwise wait for it."""
+
     def load(self, count: Callable[[EngineWork], None]) -> None:
         """A model with calls in flight has its work counted before each `run` returns."""
 
@@ -79,7 +83,7 @@ class Scorer(Protocol):
     def pace(self) -> Pace: ...
     def name_columns(self, count: int) -> Sequence[str]: ...
     def open_format(self, device: Device) -> NumpyFormat: ...
-    def inputs(self, first: pa.RecordBatch, target: NumpyFormat) -> Inputs: ...
+    def inputs(self, first: pa.RecordBatch, runner: Runner) -> Inputs: ...
     def load(self, device: Device) -> object:
         """The model, or a generator that yields it."""
 

@@ -74,7 +74,7 @@ class Loop:
     def _read(self, source: Iterator[list[pa.Array]]) -> Iterator[Future[_Batch]]:
         batches = (pa.record_batch(c, list(self._scorer.name_columns(len(c)))) for c in source)
         if (first := next(batches, None)) is not None:
-            self._inputs = self._scorer.inputs(first, self._runner.target)
+            self._inputs = self._scorer.inputs(first, self._runner)
             self._cleanup.callback(self._inputs.close)
             preparing = self._threads(self._inputs.width)
             make_ready = self._counters.timed(PREPARING, self._make_ready, self._inputs.width)

@@ -10,6 +10,8 @@ from typing import Any
 
 from spark_gpu_bind.binding import cache
 from spark_gpu_bind.binding.assignment import CPU, Device, assignment
+from spark_gpu_bind.data.images import decoder
+from spark_gpu_bind.data.images.staging import Pictures
 from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.executor.decorator import task_device
 from spark_gpu_bind.executor.folder import executor_folder
@@ -112,6 +114,10 @@ class LocalRunner:
         self._scorer, self._done = scorer, contextlib.ExitStack()
         self.width, self._caller = 1, Caller()
 
+    @property
+    def share_for_cores(self) -> float:
+        return decoder.share_for_cores(self.device)
+
     def load(self, count: Callable[[EngineWork], None]) -> None:
         self._model, self._count = model_of(self._scorer, self.device), count
         self._model.users.add(self)
@@ -122,7 +128,9 @@ class LocalRunner:
 
     def gather(self, pieces: list[Packed | Arguments]) -> list[object]:
         """A single piece that no preparer made is a batch, of whatever kind the scorer stages."""
-        is_whole = len(pieces) == 1 and not isinstance(pieces[0], Parcel)
+        first = pieces[0]
+        has_files = isinstance(first, Arguments) and isinstance(first.values[0], Pictures)
+        is_whole = len(pieces) == 1 and not (has_files or isinstance(first, Parcel))
         return list(pieces if is_whole else unpacked(pieces, self.target))
 
     def run(self, gathered: list[Any], started: Callable[[], None]) -> Answer | Fault:

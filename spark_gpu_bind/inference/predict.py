@@ -12,12 +12,14 @@ from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import formats
 from spark_gpu_bind.data.columns import Columns, column
+from spark_gpu_bind.data.images.spec import Images
 from spark_gpu_bind.driver.jobs import active_session
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.column_function import column_function, plain_name
 from spark_gpu_bind.inference.failures import BadRows
+from spark_gpu_bind.inference.image_inputs import ImagePreparation
 from spark_gpu_bind.inference.loop import ERROR, RESULT
 from spark_gpu_bind.inference.merging import rows_for_a_task
 from spark_gpu_bind.inference.pace import Pace, checked_pace
@@ -41,7 +43,7 @@ def predict_udf(
     direct_read: bool = True,
     skip_nulls: bool = False,
     max_error_share: float | None = None,
-    prepare: Callable[..., object] | None = None,
+    prepare: Callable[..., object] | Images | None = None,
     prepare_processes: int | None = None,
     shared: bool = False,
     each_row: bool = False,
@@ -73,7 +75,7 @@ def predict_udf(
             fail before the job does. By default half of them, or 10 rows if that is more.
         prepare: Gets some rows of each column, as NumPy arrays or lists, in a process that can see
             no GPU. It returns the model's input: an array or a list with an entry for each row, or
-            a tuple or dictionary of them.
+            a tuple or dictionary of them. For a column of image files, pass `Images`.
         prepare_processes: How many processes run `prepare` for each task, up to 128. By default,
             the tasks that run together use all of the executor's cores.
         shared: Have one process for each GPU hold the model, for all of that GPU's tasks.
@@ -116,8 +118,10 @@ def predict_udf(
     if max_error_share is not None:
         max_error_share = settings.share("max_error_share", max_error_share)
     bad_rows = BadRows(settings.flag("skip_nulls", skip_nulls), max_error_share)
-    if prepare is not None and not callable(prepare):
-        raise SettingError(f"prepare is {prepare!r:.80}; pass a function of the columns.")
+    if prepare is not None and not (callable(prepare) or isinstance(prepare, Images)):
+        raise SettingError(
+            f"prepare is {prepare!r:.80}; pass a function of the columns, or Images."
+        )
     if prepare_processes is not None:
         prepare_processes = settings.count("prepare_processes", prepare_processes)
         if prepare is None or prepare_processes > MOST_PREPARERS:
@@ -131,7 +135,7 @@ def predict_udf(
         raise SettingError(f"name is {name!r:.80}; use 1 to 64 of A-Z, a-z, 0-9 and '_./-'.")
     return PredictUdf(
         Sealed(load), returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
-        None if prepare is None else Sealed(prepare), prepare_processes,
+        Sealed(prepare) if callable(prepare) else prepare, prepare_processes,
         settings.flag("shared", shared), pace, settings.flag("merge_partitions", merge_partitions),
         name,
     )  # fmt: skip
@@ -151,7 +155,7 @@ class PredictUdf:
     ragged: bool | Sequence[bool] = False
     direct_read: bool = True
     bad_rows: BadRows = field(default_factory=BadRows)
-    prepare: Sealed | None = None
+    prepare: Sealed | Images | None = None
     prepare_processes: int | None = None
     shared: bool = False
     pace: Pace = field(default_factory=Pace)
@@ -270,16 +274,20 @@ class PredictUdf:
     ) -> tuple[UserModel, DataType]:
         returns = F.udf(str, self.returns, useArrow=False).returnType
         if (self.load.accumulators() and self.shared) or (
-            self.prepare and self.prepare.accumulators()
+            isinstance(self.prepare, Sealed) and self.prepare.accumulators()
         ):
             raise SettingError(
                 "An accumulator cannot count in `prepare` or in a shared model, which run outside "
                 "the task. Return the count as a field of the result, and sum that."
             )
-        preparation = None
+        preparation: Preparation | ImagePreparation | None = None
         if self.prepare is not None:
             processes = self.prepare_processes or Cluster(spark).core_share()
-            preparation = Preparation(self.prepare, processes)
+            if isinstance(self.prepare, Images):
+                to_gpu = self.on_gpu and self.format != "numpy" and not self.pace.each_row
+                preparation = ImagePreparation(self.prepare, processes, to_gpu)
+            else:
+                preparation = Preparation(self.prepare, processes)
         model = UserModel(
             self.load, arrow_type(returns), self.format, self.batch_size,
             ColumnShapes(self.shapes, self.ragged), self.key, titles, self.bad_rows, preparation,

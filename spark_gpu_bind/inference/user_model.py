@@ -15,15 +15,16 @@ from spark_gpu_bind.data import formats
 from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.inference.arguments import Arguments, ColumnShapes
-from spark_gpu_bind.inference.contracts import Answer, Inline, Inputs
+from spark_gpu_bind.inference.contracts import Answer, Inline, Inputs, Runner
 from spark_gpu_bind.inference.failures import BadRows
+from spark_gpu_bind.inference.image_inputs import ImagePreparation
 from spark_gpu_bind.inference.pace import Pace, is_async
 from spark_gpu_bind.inference.preparation import Preparation, Preparers
 from spark_gpu_bind.inference.results import Converter
 
 DEFAULT_BATCH_ROWS = 10_000
 DEFAULT_ROWS_TO_PREPARE = 256  # a decoded row can be a hundred times its stored size
-DEFAULT_BATCH_BYTES = 64 << 20
+DEFAULT_BATCH_BYTES, _IMAGE_BATCH_BYTES = 64 << 20, 256 << 20
 # With each_row, a slow row keeps its whole batch in memory.
 _SINGLE_ROWS, _SINGLE_ROWS_TO_PREPARE, _SINGLE_ROW_BYTES = 256, 32, 4 << 20
 ZONE = "spark.sql.session.timeZone"
@@ -39,7 +40,7 @@ class UserModel:
     key: str
     titles: Sequence[str] | None
     bad_rows: BadRows
-    preparation: Preparation | None = None
+    preparation: Preparation | ImagePreparation | None = None
     zone: str = "UTC"
     pace: Pace = field(default_factory=Pace)
 
@@ -56,6 +57,8 @@ class UserModel:
         if self.pace.each_row:
             return _SINGLE_ROWS_TO_PREPARE if self.preparation else _SINGLE_ROWS, _SINGLE_ROW_BYTES
         rows = DEFAULT_ROWS_TO_PREPARE if self.preparation else DEFAULT_BATCH_ROWS
+        if isinstance(self.preparation, ImagePreparation):
+            rows = min(rows, max(_IMAGE_BATCH_BYTES // self.preparation.images.row_bytes, 1))
         return rows, DEFAULT_BATCH_BYTES
 
     def name_columns(self, count: int) -> Sequence[str]:
@@ -69,15 +72,19 @@ class UserModel:
     def open_format(self, device: Device) -> NumpyFormat:
         return formats.open_format(self.format, device)
 
-    def inputs(self, first: pa.RecordBatch, target: NumpyFormat) -> Inputs:
+    def inputs(self, first: pa.RecordBatch, runner: Runner) -> Inputs:
+        if isinstance(self.preparation, ImagePreparation):
+            return self.preparation.inputs(self.batch_limits, first, runner)
         if self.preparation is None and self.pace.each_row:
             return Inline(self.batch_limits, self.columns.stage_rows)
         if self.preparation is None:
-            return Inline(self.batch_limits, functools.partial(self.columns.stage, target))
+            return Inline(self.batch_limits, functools.partial(self.columns.stage, runner.target))
         for_torch = self.format == "torch"
         return Preparers(self.batch_limits, self.preparation, self.key, self.columns, for_torch)
 
     def load(self, device: Device) -> object:
+        if isinstance(self.preparation, ImagePreparation):
+            self.preparation.start_decoder(device)
         return self.loader(device)
 
     def check(self, model: object, device: Device) -> None:

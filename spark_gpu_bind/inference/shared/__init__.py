@@ -39,6 +39,7 @@ class Reply(NamedTuple):
     only_started: bool = False
     problem: Fault | Exception | None = None  # an exception ends the task
     work: EngineWork | None = None  # since the last reply that had some
+    share_for_cores: float = 0
 
 
 ToServer = Link[Request, Reply]

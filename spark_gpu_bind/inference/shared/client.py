@@ -53,6 +53,8 @@ class _SharedRunner:
         self._opening = Opening(scorer, JobFiles.of_this_worker(), ticket)
         self._connection: _Connection | None = None
         self._connecting, self._closed, self.width = threading.Lock(), False, 1
+        self.share_for_cores = 0.0
+        self._spare: list[Packed] = []
 
     def load(self, count: Callable[[EngineWork], None]) -> None:
         self._count = count
@@ -66,11 +68,21 @@ class _SharedRunner:
             if is_packed:
                 parcels += (piece for piece in run if isinstance(piece, Parcel))
             else:
-                parcels.append(Packed.of([piece for piece in run if isinstance(piece, Arguments)]))
+                parcels.append(self._packed([each for each in run if isinstance(each, Arguments)]))
         return parcels
+
+    def _packed(self, batches: list[Arguments]) -> Packed:
+        try:
+            parcel = self._spare.pop()
+        except IndexError:
+            parcel = Packed()
+        if all(batch.leaves_its_parcel for batch in batches):
+            parcel.return_to(self._spare)
+        return parcel.filled(batches)
 
     def run(self, gathered: list[Packed], started: Callable[[], None]) -> Answer | Fault:
         reply, answers = self._ask(gathered, started)
+        self.share_for_cores = reply.share_for_cores
         if reply.work:
             self._count(reply.work)
         return reply.problem if isinstance(reply.problem, Fault) else answers[0].open()

@@ -16,6 +16,7 @@ from typing import NoReturn, TypeVar
 
 from spark_gpu_bind import links, settings
 from spark_gpu_bind.binding.assignment import CPU, assignment
+from spark_gpu_bind.data.images import decoder
 from spark_gpu_bind.errors import CudaError, EngineError
 from spark_gpu_bind.executor.resident import ResidentContext
 from spark_gpu_bind.inference import failures
@@ -141,6 +142,7 @@ class _Server:
                 model.most_rows = min(model.most_rows, request.most_rows)
                 outcome = self._score(visit, model, parcels, reply) if parcels else None
                 reply = Reply(request.number, model.most_rows, model.width or _PLAIN_WIDTH)
+                reply = reply._replace(share_for_cores=decoder.share_for_cores(self._device))
                 if model.calls:
                     reply = reply._replace(work=visit.caller.new_work())
                 if isinstance(outcome, Fault):

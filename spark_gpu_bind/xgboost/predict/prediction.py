@@ -9,7 +9,7 @@ from pyspark import Broadcast, TaskContext
 
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import arrays, formats
-from spark_gpu_bind.inference.contracts import Answer, Inline
+from spark_gpu_bind.inference.contracts import Answer, Inline, Runner
 from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.pace import Pace
 from spark_gpu_bind.inference.results import to_arrow
@@ -59,7 +59,8 @@ class Prediction:
         with library.refusing_fallback(device):
             library.require_on(device, model.booster)
 
-    def inputs(self, first: pa.RecordBatch, target: formats.NumpyFormat) -> Inline:
+    def inputs(self, first: pa.RecordBatch, runner: Runner) -> Inline:
+        target = runner.target
         features = sized(
             self.features, self.width, lambda n: (arrays.row_shape(first[alias(n)]) or [None])[0]
         )

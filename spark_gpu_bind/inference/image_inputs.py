@@ -1,0 +1,63 @@
+"""The Inputs of `prepare=Images(...)`."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from spark_gpu_bind.binding.assignment import CPU, Device
+from spark_gpu_bind.data.images import decoder
+from spark_gpu_bind.data.images.spec import Images
+from spark_gpu_bind.data.images.staging import Stager, require_files
+from spark_gpu_bind.driver.preflight import CoreShare
+from spark_gpu_bind.errors import DataError, SettingError
+from spark_gpu_bind.inference import failures
+from spark_gpu_bind.inference.arguments import Arguments
+from spark_gpu_bind.inference.contracts import Inputs, Piece, Runner
+
+
+@dataclass(frozen=True)
+class ImagePreparation:
+    images: Images
+    processes: int | CoreShare  # here they are threads, since Pillow decodes without Python's lock
+    to_gpu: bool  # whether the model takes batches there
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.to_gpu and self.images.decoder != "cpu"
+
+    def start_decoder(self, device: Device) -> None:
+        if self.uses_gpu:
+            decoder.of(device)
+
+    def inputs(self, limits: tuple[int, int], first: pa.RecordBatch, runner: Runner) -> Inputs:
+        if first.num_columns != 1:
+            raise SettingError(f"Images takes one column of files, and not {first.num_columns}.")
+        require_files(first.schema[0].type, first.schema[0].name)
+        cores = self.processes if isinstance(self.processes, int) else self.processes.here()
+        return _ImageInputs(limits, Stager(self.images, cores, self.uses_gpu), runner)
+
+
+@dataclass
+class _ImageInputs:
+    limits: tuple[int, int]
+    stager: Stager
+    runner: Runner
+    width: int = 2  # so that the cores go on while a batch waits for its last file
+
+    def prepare(self, table: pa.Table, searching: bool) -> list[Piece]:
+        pieces, start = [], 0
+        for rows, made in self.stager.runs(table.column(0), self.runner.share_for_cores):
+            ready = (
+                failures.fault(made, CPU)
+                if isinstance(made, DataError)
+                else Arguments(rows, [made])
+            )
+            pieces.append(Piece(table.slice(start, rows), ready))
+            start += rows
+        return pieces
+
+    def may_run_ahead(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        self.stager.close()
