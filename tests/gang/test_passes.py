@@ -35,7 +35,9 @@ class Rank:
 
     def batches(self, size=3, epochs=1, seed=7, drop_last=False):
         source = Epochs(self.split, size, seed, drop_last)
-        return Batches(source, epochs, lambda table: table["id"].to_pylist(), lambda *_: None)
+        return Batches(
+            source, epochs, lambda tables: (t["id"].to_pylist() for t in tables), lambda *_: None
+        )
 
     def load(self):
         self.passes.note_load()

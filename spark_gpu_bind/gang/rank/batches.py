@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 
 import pyarrow as pa
 
@@ -12,6 +12,7 @@ from spark_gpu_bind.gang.rank import sites
 from spark_gpu_bind.gang.rank.split import Batch, Epochs
 
 Pass = Generator[Batch, None, None]
+Convert = Callable[[Iterable[pa.Table]], Iterable[Batch]]  # it may read ahead
 
 
 class Batches:
@@ -25,7 +26,7 @@ class Batches:
         self,
         source: Epochs,
         epochs: int,
-        convert: Callable[[pa.Table], Batch],
+        convert: Convert,
         report: Callable[[int, int], None],
     ) -> None:
         source.split.require_own_process()
@@ -66,7 +67,7 @@ class Batches:
 def _new_pass(
     source: Epochs,
     epochs: int,
-    convert: Callable[[pa.Table], Batch],
+    convert: Convert,
     report: Callable[[int, int], None],
     spent: threading.Event,
 ) -> Pass:
@@ -75,8 +76,8 @@ def _new_pass(
     source.split.require_own_process()
     with passes.looping(source.loop(epochs)) as loop:
         while not loop.finished:
-            for table in itertools.islice(source.tables(loop.first + loop.epoch), loop.step, None):
-                batch = convert(table)
+            tables = itertools.islice(source.tables(loop.first + loop.epoch), loop.step, None)
+            for batch in convert(tables):
                 passes.took(loop)
                 # First: a trainer that knows the length stops at the yield.
                 report(loop.epoch * loop.steps + loop.step, epochs * loop.steps)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -11,13 +12,15 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data.formats import import_library, open_format
+from spark_gpu_bind.data.images.spec import Images
 from spark_gpu_bind.data.store import RowStore
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.gang.messages import Progress
 from spark_gpu_bind.gang.placement import Peer
 from spark_gpu_bind.gang.rank import torch_group
-from spark_gpu_bind.gang.rank.batches import Batches
+from spark_gpu_bind.gang.rank.batches import Batches, Convert
 from spark_gpu_bind.gang.rank.checkpoints import RankCheckpoints
+from spark_gpu_bind.gang.rank.image_columns import ImageColumns
 from spark_gpu_bind.gang.rank.passes import Passes
 from spark_gpu_bind.gang.rank.reporter import Reporter
 from spark_gpu_bind.gang.rank.split import Epochs, Split
@@ -94,6 +97,7 @@ class RankContext:
         ragged: bool | Sequence[str] = False,
         split: SplitName = "train",
         drop_last: bool = False,
+        prepare: Mapping[str, Images] | None = None,
     ) -> Batches:
         """This rank's rows as {column: array on the device}, in as many steps as every rank.
 
@@ -110,6 +114,8 @@ class RankContext:
                 Each arrives as a list with an array for each row, and None for a null.
             split: "validation" serves the rows that `run` was given by that name.
             drop_last: Whether to serve only full batches, as many as every rank can fill.
+            prepare: For each column of image files, the `Images` that decodes it. A bad file
+                raises DataError in the loop.
 
         Returns:
             An iterable with a length, which can be looped over many times and given to `next`.
@@ -120,7 +126,11 @@ class RankContext:
         """
         size, epochs = settings.count("size", size), settings.count("epochs", epochs)
         rows, target = self._split(split), open_format(format, self.device)
-        convert = functools.partial(rows.choose(columns, ragged).batch, target=target)
+        choice = rows.choose(columns, ragged)
+        convert: Convert = functools.partial(map, functools.partial(choice.batch, target=target))
+        if prepare:
+            cores = max(len(os.sched_getaffinity(0)) // self.local_world_size, 1)
+            convert = ImageColumns(prepare, rows, choice, target, cores).batches
 
         def report(done: int, total: int) -> None:
             self.reporter.note_activity()
