@@ -1,38 +1,33 @@
-"""Classify a folder of images. All cores decode, and one process for each GPU holds the model.
+"""Classify a folder of images. One process for each GPU decodes them there, and holds the model.
 
 python image_classifier.py FOLDER
 """
 
-import io
 import sys
 
-import numpy as np
 from pyspark.sql import SparkSession
 
 import spark_gpu_bind as sgb
 
-MODEL, SIDE = "resnet18.a1_in1k", 224
-
-
-def decode(files):
-    """Bytes stay bytes until they are on the GPU: floats would be four times as much to copy."""
-    from PIL import Image, ImageOps
-
-    images = (Image.open(io.BytesIO(content)).convert("RGB") for content in files)
-    return np.stack([ImageOps.fit(image, (SIDE, SIDE)) for image in images])
+MODEL = "resnet18.a1_in1k"
+# As the model's card says.
+IMAGES = sgb.Images(
+    resize=235,
+    crop=224,
+    interpolation="bicubic",
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
+)
 
 
 def load(device):
     import timm
-    import torch
 
     network = timm.create_model(MODEL, pretrained=True).to(device).eval()
-    mean, spread = (torch.tensor(network.pretrained_cfg[k], device=device) for k in ("mean", "std"))
     name_of = timm.data.ImageNetInfo().index_to_description
 
     def classify(pixels):
-        scores = network(((pixels / 255 - mean) / spread).permute(0, 3, 1, 2))
-        confidence, best = scores.softmax(1).max(1)
+        confidence, best = network(pixels).softmax(1).max(1)
         return {"label": [name_of(index) for index in best.tolist()], "confidence": confidence}
 
     return classify
@@ -40,7 +35,7 @@ def load(device):
 
 def main(spark, folder, device="cuda"):
     returns = "label string, confidence float"
-    classify = sgb.predict_udf(load, returns, device=device, prepare=decode, shared=True)
+    classify = sgb.predict_udf(load, returns, device=device, prepare=IMAGES, shared=True)
     files = spark.read.format("binaryFile").load(folder)
     scored = classify.with_column(files, "guess", "content", error_col="error")
     return scored.select("path", "guess.*", "error").orderBy("path")

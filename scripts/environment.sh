@@ -46,6 +46,7 @@ fi
 command -v "${CC:-cc}" >/dev/null || provide "A C compiler" "gcc libc6-dev" gcc
 
 EXTRA=${EXTRA:-$(extra_for_driver)}
+case $1,$EXTRA in *dev-torch,cu*) EXTRA=$EXTRA,images-$EXTRA ;; esac # for the hardware tests
 mkdir -p "$VENV"
 exec 9>"$VENV/installing" # CI prepares environments in the background
 flock 9

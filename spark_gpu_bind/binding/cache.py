@@ -65,7 +65,7 @@ class Cache:
         # Out here, since the traceback holds what was loaded so far.
         self.shrink_to(0)
         of_process.shrink_to(0)
-        _empty_pools()
+        empty_pools()
         return load()
 
     def _unused(self) -> list[Hashable]:
@@ -129,7 +129,7 @@ def cached(key: Hashable, load: Callable[..., T]) -> T:
     return cache.get(device, key, lambda: call_with_device(load, device))
 
 
-def _empty_pools() -> None:
+def empty_pools() -> None:
     """No other library can draw on one's pool."""
     gc.collect()
     if libcuda.started():

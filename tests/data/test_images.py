@@ -28,7 +28,7 @@ AS_HOST_CODE = """
 #define __global__
 static struct { int x, y; } blockIdx, blockDim, threadIdx;
 %s
-extern "C" void launch(Plan* plans, int count, int height, int width, int cubic, float* levels,
+void launch(Plan* plans, int count, int height, int width, int cubic, float* levels,
                        void* batch, unsigned char* corners) {
     for (blockIdx.y = 0; blockIdx.y < count; blockIdx.y++)
         for (threadIdx.x = 0; threadIdx.x < height * width + 7; threadIdx.x++)
@@ -159,9 +159,11 @@ def test_cores_take_their_share_of_jpegs(choice, by_cores):
 
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
-    source = (resources.files(codec.__package__) / "resize.cu").read_text()
+    source = (
+        (resources.files(codec.__package__) / "resize.cu").read_text().replace('extern "C"', "")
+    )
     library = tmp_path_factory.mktemp("kernel") / "resize.so"
-    command = ["c++", "-O2", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+    command = ["cc", "-O2", "-shared", "-fPIC", "-x", "c", "-", "-o", library, "-lm"]
     subprocess.run(command, input=AS_HOST_CODE % source, text=True, check=True)
     return ctypes.CDLL(library).launch
 

@@ -54,7 +54,7 @@ def test_image_classifier(spark, tmp_path):
     (tmp_path / "cut short.jpg").write_bytes(pagoda[:5000])
     (tmp_path / "pagoda.jpg").write_bytes(pagoda)
     broken, whole = example("image_classifier").main(spark, str(tmp_path), device="cpu").collect()
-    assert broken.label is None and "OSError" in broken.error
+    assert broken.label is None and "cut short" in broken.error
     assert (whole.label, whole.error) == ("bell cote, bell cot", None)
 
 

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from spark_gpu_bind import logs
+from spark_gpu_bind.binding import cache
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data.images import jpeg, pillow
 from spark_gpu_bind.data.images.staging import DECODED, Pictures, as_batch
 from spark_gpu_bind.data.protocols import CupyArray
+from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.errors import NoGpuError
 
 LIBRARIES = ("cupy", "nvidia.nvimgcodec")
 _MOST_IMAGES, _BLOCK, _MOST_THREADS = 1024, 256, 4
+_DECODED_BYTES = 3 * jpeg.MOST_PIXELS
 log = logs.logger(__name__)
 
 
@@ -52,6 +55,15 @@ class Codec:
 
     def __call__(self, pictures: Pictures) -> CupyArray:
         """The batch, complete. Raises DataError for a file that turns out to be bad."""
+        try:
+            return self._batch(pictures)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        cache.empty_pools()  # PyTorch keeps all that the model has ever needed
+        return self._batch(pictures)
+
+    def _batch(self, pictures: Pictures) -> CupyArray:
         images, table = pictures.images, pictures.table
         batch: CupyArray = self._cupy.empty((len(table), 3, *images.crop), images.dtype)
         try:
@@ -86,7 +98,11 @@ class Codec:
             else:
                 plans[row] = corners.data.ptr, 3, 0, 1, 1, 1, height, width, 0, 0  # any one pixel
                 refused.append(row)
-                _warn_of_refusal()
+        if refused:
+            # The library tells no cause. On a full GPU this raises, and the batch is halved.
+            runtime = self._cupy.cuda.runtime
+            runtime.free(runtime.malloc(_DECODED_BYTES))
+            _warn_of_refusal()
         cubic = pictures.images.interpolation == "bicubic"
         numbers = map(np.int32, (height, width, cubic))
         arguments = self._uploaded(plans), *numbers, levels, batch, corners

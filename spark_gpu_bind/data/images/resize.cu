@@ -1,36 +1,38 @@
 // Turns, resizes, crops and scales a batch of images of any sizes, in one launch.
 // A thread makes one pixel, with Pillow's filters and its rounding between the two axes.
+// It is plain C, so that the tests can compile it for the host.
 
-struct Plan {
+typedef struct {
     const unsigned char* pixels;  // RGB, with the channels last
     long long pitch, unused;
     long long height, width, orientation;  // jpeg.Header
     long long to_height, to_width, top, left;  // spec.Framing
-};
+} Plan;
 
 // The source pixels that one place on an axis takes.
-struct Taps {
+typedef struct {
     int first, count;
     float start, step;  // in the filter's own units
-};
+} Taps;
 
-static __device__ Taps taps(int place, int size, int resized, int cubic) {
+static __device__ Taps taps_for(int place, int size, int resized, int cubic) {
     double scale = (double)size / resized, spread = scale > 1 ? scale : 1;
     double centre = (place + 0.5) * scale, reach = spread * (cubic ? 2 : 1);
     int first = (int)(centre - reach + 0.5), end = (int)(centre + reach + 0.5);
     first = first < 0 ? 0 : first;
     end = end > size ? size : end;
-    return {first, end - first, (float)((first + 0.5 - centre) / spread), (float)(1 / spread)};
+    Taps taps = {first, end - first, (float)((first + 0.5 - centre) / spread), (float)(1 / spread)};
+    return taps;
 }
 
-static __device__ float weight(const Taps& taps, int tap, int cubic) {
+static __device__ float weight(Taps taps, int tap, int cubic) {
     float x = fabsf(taps.start + tap * taps.step);
     if (!cubic) return fmaxf(1 - x, 0);
     if (x < 1) return (1.5f * x - 2.5f) * x * x + 1;
     return x < 2 ? ((2.5f - 0.5f * x) * x - 4) * x + 2 : 0;
 }
 
-static __device__ float total(const Taps& taps, int cubic) {
+static __device__ float total(Taps taps, int cubic) {
     float sum = 0;
     for (int tap = 0; tap < taps.count; tap++) sum += weight(taps, tap, cubic);
     return sum;
@@ -55,11 +57,11 @@ extern "C" __global__ void resize(
     int turn = plan.orientation, across = 3, down = plan.pitch;
     if (turn == 2 || turn == 3 || turn == 7 || turn == 8) origin += right, across = -across;
     if (turn == 3 || turn == 4 || turn == 6 || turn == 7) origin += bottom, down = -down;
-    bool sideways = turn > 4;
+    int sideways = turn > 4;
     int x_step = sideways ? down : across, y_step = sideways ? across : down;
     int columns = sideways ? plan.height : plan.width, rows = sideways ? plan.width : plan.height;
-    Taps xs = taps(plan.left + place % width, columns, plan.to_width, cubic);
-    Taps ys = taps(plan.top + place / width, rows, plan.to_height, cubic);
+    Taps xs = taps_for(plan.left + place % width, columns, plan.to_width, cubic);
+    Taps ys = taps_for(plan.top + place / width, rows, plan.to_height, cubic);
 
     float x_share = 1 / total(xs, cubic), y_share = 1 / total(ys, cubic), sums[3] = {0, 0, 0};
     for (int y = 0; y < ys.count; y++) {
