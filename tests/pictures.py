@@ -2,6 +2,7 @@
 
 import functools
 import io
+import random
 from importlib import resources
 
 import numpy as np
@@ -104,6 +105,17 @@ def bad():
         claims_more = whole[:size] + side.to_bytes(2) * 2 + whole[size + 4 :]
         files[f"{side} squared"] = claims_more, "max_pixels"
     return files
+
+
+def damaged(count, seed=0):
+    """JPEGs with some bytes changed, dropped or added, in the header or the data."""
+    chance, files = random.Random(seed), for_the_gpu()
+    for _ in range(count):
+        file = bytearray(files[chance.choice(["4:2:0", "4:2:2", "4:4:4", "grey", "restarts"])])
+        for _ in range(chance.choice([1, 1, 3])):
+            at = chance.randrange(2, chance.choice([700, len(file) - 20, len(file) - 20]))
+            file[at : at + chance.choice([1, 1, 9])] = chance.randbytes(chance.choice([0, 1, 1, 5]))
+        yield bytes(file)
 
 
 def by_pillow(file, resize=64, crop=56, method=Image.Resampling.BILINEAR):

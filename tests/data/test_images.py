@@ -3,9 +3,7 @@
 import ctypes
 import io
 import pickle
-import subprocess
 import threading
-from importlib import resources
 
 import numpy as np
 import pictures
@@ -22,19 +20,6 @@ from spark_gpu_bind.data.images.staging import DECODED, Stager
 from spark_gpu_bind.errors import DataError, ScoringError, SettingError
 
 SMALL = sgb.Images(resize=64, crop=56)
-AS_HOST_CODE = """
-#include <math.h>
-#define __device__
-#define __global__
-static struct { int x, y; } blockIdx, blockDim, threadIdx;
-%s
-void launch(Plan* plans, int count, int height, int width, int cubic, float* levels,
-                       void* batch, unsigned char* corners) {
-    for (blockIdx.y = 0; blockIdx.y < count; blockIdx.y++)
-        for (threadIdx.x = 0; threadIdx.x < height * width + 7; threadIdx.x++)
-            resize(plans, height, width, cubic, levels, batch, corners);
-}
-"""
 
 
 def staged(files, images=SMALL, to_gpu=False, share=0):
@@ -157,42 +142,11 @@ def test_cores_take_their_share_of_jpegs(choice, by_cores):
     assert len(made.pixels) == by_cores
 
 
-@pytest.fixture(scope="module")
-def kernel(tmp_path_factory):
-    source = (
-        (resources.files(codec.__package__) / "resize.cu").read_text().replace('extern "C"', "")
-    )
-    library = tmp_path_factory.mktemp("kernel") / "resize.so"
-    command = ["cc", "-O2", "-shared", "-fPIC", "-x", "c", "-", "-o", library, "-lm"]
-    subprocess.run(command, input=AS_HOST_CODE % source, text=True, check=True)
-    return ctypes.CDLL(library).launch
-
-
-@pytest.mark.parametrize(
-    "images",
-    [SMALL, sgb.Images(256, (200, 224), interpolation="bicubic"), sgb.Images((40, 90), std=1)],
-)
-def test_the_gpus_resize_compiled_for_the_host_agrees_with_pillow(kernel, images):
-    files = list(pictures.for_the_gpu().values())
-    (wanted,), (made,) = staged(files, images), staged(files, images, to_gpu=True)
-    stored = [np.asarray(Image.open(io.BytesIO(file)).convert("RGB")) for file in files]
-    made.table[:, :2] = [(each.ctypes.data, each.strides[0]) for each in stored]
-    batch, corners = np.zeros_like(wanted), np.zeros((len(files), 3), np.uint8)
-    levels, cubic = (
-        None if images.levels is None else images.levels.ctypes,
-        images.interpolation == "bicubic",
-    )
-    kernel(made.table.ctypes, len(files), *images.crop, cubic, levels, batch.ctypes, corners.ctypes)
-    off = abs(batch.astype(float) - wanted) * (1 if levels is None else 255)
-    assert off.max() < 2.01 and off.mean() < 0.02
-    assert (corners == [each[-1, -1] for each in stored]).all()
-
-
-@given(st.lists(st.integers(1, jpeg.MOST_PIXELS), min_size=1, max_size=30))
+@given(st.lists(st.integers(1, jpeg.MOST_BYTES), min_size=1, max_size=30))
 def test_what_is_decoded_at_once_stays_within_the_budget(pixels):
     chunks = codec._chunks(pixels)
     assert [row for start, end in chunks for row in range(start, end)] == [*range(len(pixels))]
-    assert all(0 < sum(pixels[start:end]) <= jpeg.MOST_PIXELS for start, end in chunks)
+    assert all(0 < sum(pixels[start:end]) <= jpeg.MOST_BYTES for start, end in chunks)
 
 
 def test_decoding_runs_ahead_within_its_memory_and_a_wanted_batch_goes_first():

@@ -14,7 +14,7 @@ import spark_gpu_bind as sgb
 from spark_gpu_bind.devices.inventory import context_holders, read_inventory
 
 pytestmark = pytest.mark.hardware
-MEAN_OFF, MOST_OFF = 1.0, 16  # as docs/images.md states them
+MEAN_OFF, MOST_OFF = 0.1, 2  # as docs/images.md states them
 ON_THE_GPU = sgb.Images(resize=256, crop=224, decoder="gpu")
 PHOTOGRAPHS = (
     "astronaut.png",
@@ -75,16 +75,15 @@ def test_each_row_gets_its_picture_or_its_error(spark, options):
     assert (made["4:2:0"] != pictures.by_pillow(files["4:2:0"], 256, 224)).any()
 
 
-def test_damaged_data_harms_no_other_row(spark):
-    chance, files = random.Random(0), dict(pictures.for_the_gpu())
-    for n, file in zip(range(600), itertools.cycle(list(files.values())[:13])):
-        damaged = bytearray(file)
-        for _ in range(chance.choice([1, 3, 100])):
-            damaged[chance.randrange(2, chance.choice([700, len(file) - 2]))] = chance.randrange(
-                256
-            )
-        files[f"damaged {n}"] = bytes(damaged)
-    assert_as_by_pillow(pixels_of(spark, files, shared=True), pictures.for_the_gpu())
+def test_a_damaged_file_gives_what_it_gives_on_the_cpu_and_harms_no_other_row(spark):
+    files = pictures.for_the_gpu() | {str(n): file for n, file in enumerate(pictures.damaged(600))}
+    made = pixels_of(spark, files, shared=True)
+    assert_as_by_pillow(made, pictures.for_the_gpu())
+    for name, wanted in pixels_of(
+        spark, files, sgb.Images(256, 224, decoder="cpu"), shared=True
+    ).items():
+        assert isinstance(made[name], str) == isinstance(wanted, str), name
+        assert isinstance(wanted, str) or abs(made[name].astype(int) - wanted).mean() < 1, name
 
 
 def test_a_batch_of_large_images_fits_in_little_memory(spark):

@@ -1,18 +1,18 @@
-"""Which files the GPU may decode. It would fill what a file lacks with grey, and report nothing."""
+"""Which files the GPU may decode. complete.cu then checks their data."""
 
 import io
 import struct
 from typing import NamedTuple
 
 START, END = b"\xff\xd8", b"\xff\xd9"
-_BASELINE, _SCAN, _EXIF_OR_XMP, _ADOBE = 0xFFC0, 0xFFDA, 0xFFE1, 0xFFEE
-_HARMLESS = frozenset({0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)})  # tables and notes
+_BASELINE, _CODES, _SCAN, _EXIF_OR_XMP, _ADOBE = 0xFFC0, 0xFFC4, 0xFFDA, 0xFFE1, 0xFFEE
+_HARMLESS = frozenset({_CODES, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)})  # tables and notes
 _SEGMENT, _FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
 # Each component's sampling: grey, 4:4:4, 4:2:2, 4:4:0 and 4:2:0.
 _SAMPLINGS = (b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x22\x11\x11")
 _NUMBERINGS = (b"\x01", b"\x01\x02\x03")  # with other names, components may be R, G and B
 _ADOBE_TRANSFORM, _YCBCR, _ORIENTATION = 15, b"\x01", 0x0112
-_LEAST_SIDE, _MOST_SIDE, MOST_PIXELS = 64, 16384, 64 << 20
+_LEAST_SIDE, _MOST_SIDE, MOST_BYTES = 64, 16384, 192 << 20  # of a file, and of its pixels
 
 
 class Header(NamedTuple):
@@ -32,7 +32,7 @@ def plain_header(file: memoryview) -> Header | None:
     """
     if file[:2] != START or file[-2:] != END:
         return None
-    at, size, has_tags = 2, None, False
+    at, size, markers = 2, None, set()
     try:
         while (segment := _SEGMENT.unpack_from(file, at))[0] != _SCAN:
             if (marker := segment[0]) == _BASELINE and not size:
@@ -42,17 +42,23 @@ def plain_header(file: memoryview) -> Header | None:
                 marker == _ADOBE and file[at + _ADOBE_TRANSFORM :][:1] != _YCBCR
             ):
                 return None
-            has_tags |= marker == _EXIF_OR_XMP
+            markers.add(marker)
             at += 2 + segment[1]
     except struct.error:
         return None
     if not size or bits != 8 or file[at + 4 : at + 5] != bytes([count]):  # one scan has them all
         return None
+    if _CODES not in markers:  # as in a video's frame
+        return None
     if components[::3] not in _NUMBERINGS or components[1::3] not in _SAMPLINGS:
         return None
-    if min(size) < _LEAST_SIDE or max(size) > _MOST_SIDE or size[0] * size[1] > MOST_PIXELS:
+    if (
+        min(size) < _LEAST_SIDE
+        or max(size) > _MOST_SIDE
+        or max(3 * size[0] * size[1], len(file)) > MOST_BYTES
+    ):
         return None
-    orientation = _orientation(file[: at + 2 + segment[1]]) if has_tags else 1
+    orientation = _orientation(file[: at + 2 + segment[1]]) if _EXIF_OR_XMP in markers else 1
     return Header(size[0], size[1], orientation) if orientation else None
 
 

@@ -22,7 +22,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _PIXELS_AT_ONCE = 128 << 20  # for a process's threads together
 _MOST_CROPS = 16  # in a resized image. Of a longer strip, only the crop is resized.
 _FILLER = bytes(range(1, 255)) * 8
-GREY = 128  # what decoders make of the blocks that a JPEG lacks
+_GREY = 128  # what decoders make of the blocks that a JPEG lacks
 
 
 def require_pillow() -> None:
@@ -69,7 +69,7 @@ def _opened(file: memoryview | bytes) -> "Image":
 def _require_all_blocks(image: "Image", file: memoryview) -> None:
     """Pillow accepts a JPEG that was cut and then given its end. A whole one ignores more data."""
     corner = np.asarray(image.getpixel((image.width - 1, image.height - 1)))
-    if file[-2:] == jpeg.END and np.isin(corner, (GREY - 1, GREY)).all():  # CMYK is inverted
+    if file[-2:] == jpeg.END and np.isin(corner, (_GREY - 1, _GREY)).all():  # CMYK is inverted
         with _opened(b"".join([file[:-2], _FILLER, jpeg.END])) as longer:
             if longer.tobytes() != image.tobytes():
                 raise OSError("its data ends before its last row")

@@ -38,21 +38,17 @@ static __device__ float total(Taps taps, int cubic) {
     return sum;
 }
 
-static __device__ float as_byte(float value) {
-    return fminf(fmaxf(floorf(value + 0.5f), 0), 255);
-}
+static __device__ float as_byte(float value) { return fminf(fmaxf(floorf(value + 0.5f), 0), 255); }
 
-// `batch` is float if there are `levels`, and else bytes. `corners` gets each source's last pixel.
+// `batch` is float if there are `levels`, and else bytes.
 extern "C" __global__ void resize(
-    const Plan* plans, int height, int width, int cubic, const float* levels, void* batch,
-    unsigned char* corners
+    const Plan* plans, int height, int width, int cubic, const float* levels, void* batch
 ) {
     int image = blockIdx.y, place = blockIdx.x * blockDim.x + threadIdx.x;
     if (place >= height * width) return;
     Plan plan = plans[image];
     const unsigned char* origin = plan.pixels;
     long long right = 3 * (plan.width - 1), bottom = plan.pitch * (plan.height - 1);
-    for (int c = 0; c < 3 && !place; c++) corners[3 * image + c] = origin[right + bottom + c];
 
     int turn = plan.orientation, across = 3, down = plan.pitch;
     if (turn == 2 || turn == 3 || turn == 7 || turn == 8) origin += right, across = -across;
@@ -77,7 +73,9 @@ extern "C" __global__ void resize(
     for (int c = 0; c < 3; c++) {
         int value = (int)as_byte(sums[c] * y_share);
         long long to = (3LL * image + c) * height * width + place;
-        if (levels) ((float*)batch)[to] = levels[256 * c + value];
-        else ((unsigned char*)batch)[to] = value;
+        if (levels)
+            ((float*)batch)[to] = levels[256 * c + value];
+        else
+            ((unsigned char*)batch)[to] = value;
     }
 }

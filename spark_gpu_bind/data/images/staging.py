@@ -40,6 +40,12 @@ class Pictures:
     def batch_bytes(self) -> int:
         return len(self.table) * self.images.row_bytes
 
+    def addresses(self) -> NDArray[np.int64]:
+        """Each file's address in this process, and its size. A decoded row's mean nothing."""
+        bases = np.array([*(block.ctypes.data for block in self.blocks), 0], np.int64)
+        blocks, starts, ends = self.table.T[:3]
+        return np.stack([bases[blocks] + starts, ends - starts], 1)
+
     def file(self, row: int) -> NDArray[np.uint8]:
         block, start, end = map(int, self.table[row, :3].tolist())
         return self.blocks[block][start:end]
