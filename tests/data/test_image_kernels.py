@@ -89,6 +89,7 @@ def test_the_resize_agrees_with_pillows(kernels, images):
 def test_whole_files_are_complete(is_complete):
     for name, file in pictures.for_the_gpu().items():
         assert is_complete(file), name
+    assert is_complete(pictures.saved(pictures.photograph().resize((2000, 1500)), quality=95))
     assert is_complete(pictures.good()["4:2:0"][:-2] + b"\0 a camera's padding" + jpeg.END)
 
 

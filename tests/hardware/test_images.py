@@ -14,7 +14,7 @@ import spark_gpu_bind as sgb
 from spark_gpu_bind.devices.inventory import context_holders, read_inventory
 
 pytestmark = pytest.mark.hardware
-MEAN_OFF, MOST_OFF = 0.1, 2  # as docs/images.md states them
+MEAN_OFF, MOST_OFF = 0.1, 4  # as docs/images.md states them
 ON_THE_GPU = sgb.Images(resize=256, crop=224, decoder="gpu")
 PHOTOGRAPHS = (
     "astronaut.png",

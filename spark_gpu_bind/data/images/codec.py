@@ -1,5 +1,6 @@
 """One thread's work on the GPU: complete.cu checks, nvJPEG decodes, and resize.cu does the rest."""
 
+import ctypes
 import functools
 import importlib
 from importlib import resources
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from spark_gpu_bind import logs
 from spark_gpu_bind.binding import cache
 from spark_gpu_bind.binding.assignment import Device
+from spark_gpu_bind.data.formats import CupyFormat
 from spark_gpu_bind.data.images import jpeg, nvjpeg, pillow
 from spark_gpu_bind.data.images.staging import DECODED, Pictures, as_batch
 from spark_gpu_bind.data.protocols import CupyArray, HostArray
@@ -43,6 +45,7 @@ class Codec:
         # Ahead of the model's kernels, which would otherwise leave these short ones no gap.
         self._stream = self._cupy.cuda.Stream(non_blocking=True, priority=-1)
         self._stream.use()
+        self._host = CupyFormat(device)
         self._done = self._cupy.cuda.Event(block=True, disable_timing=True)
         self._complete, self._resize = map(self._kernel, ("complete", "resize"))
         self._nvjpeg = nvjpeg.Nvjpeg(self._stream.ptr, self._wait)
@@ -85,23 +88,31 @@ class Codec:
         Pillow, and the memory of the others."""
         is_ready, pitches = plans[:, 0] == DECODED, 3 * plans[:, 4]
         encoded, sizes = np.flatnonzero(~is_ready), pitches * plans[:, 3]
-        is_whole = self._are_complete(files[encoded])
+        pinned, _host = self._gathered(files[encoded])
+        is_whole = self._are_complete(pinned)
         starts, held = self._room_for(np.where(is_ready, 0, sizes + -sizes % _ALIGNMENT))
         if is_ready.any():
             starts[is_ready] = (ready.data.ptr + plans[:, 1] * sizes)[is_ready]
         plans[:, 0], plans[:, 1], whole = starts, pitches, encoded[is_whole]
-        refused = self._nvjpeg.decode(np.hstack([files, plans[:, :2]])[whole])
+        refused = self._nvjpeg.decode(np.hstack([pinned[is_whole], plans[whole, :2]]))
         return [*encoded[~is_whole].tolist(), *whole[refused].tolist()], held
+
+    def _gathered(self, files: _Numbers) -> tuple[_Numbers, HostArray]:
+        """End to end, in pinned memory. A copy from other memory holds up the model's launches."""
+        sources, sizes = files.T
+        host = self._host.staging((_rounded(int(sizes.sum())),), np.uint8)
+        copies = host.ctypes.data + np.cumsum(sizes) - sizes
+        firsts = np.flatnonzero(sources != np.append(0, sources + sizes)[:-1])
+        spans = copies[firsts], sources[firsts], np.add.reduceat(sizes, firsts)
+        for span in np.stack(spans, 1).tolist():  # neighbours go in one copy
+            ctypes.memmove(*span)
+        return np.stack([copies, sizes], 1), host
 
     def _are_complete(self, files: _Numbers) -> NDArray[np.bool_]:
         if not len(files):
             return np.zeros(0, bool)
-        (hosts, sizes), runtime = files.T, self._cupy.cuda.runtime
-        copies, _held = self._room_for(sizes)
-        firsts = np.flatnonzero(np.append(True, hosts[1:] != (hosts + sizes)[:-1]))
-        spans = np.stack([copies[firsts], hosts[firsts], np.add.reduceat(sizes, firsts)], 1)
-        for span in spans.tolist():  # neighbours go in one copy
-            runtime.memcpyAsync(*span, runtime.memcpyHostToDevice, self._stream.ptr)
+        copies, held = self._room_for(sizes := files[:, 1])
+        held.copy_from_host_async(int(files[0, 0]), int(sizes.sum()), self._stream)
         verdicts = self._cupy.empty(len(files), bool)
         arguments = self._uploaded(np.stack([copies, sizes], 1)), verdicts
         self._complete((len(files),), (_THREADS,), arguments)
@@ -109,11 +120,8 @@ class Codec:
         return np.asarray(verdicts.get())
 
     def _room_for(self, sizes: _Numbers) -> tuple[_Numbers, Any]:
-        """An address for each, in memory of one of few sizes, which the pool can use again."""
-        total = int(sizes.sum())
-        held = self._cupy.cuda.alloc(
-            min(1 << max(total.bit_length(), 20), max(total, jpeg.MOST_BYTES))
-        )
+        """An address on the device for each, and their memory."""
+        held = self._cupy.cuda.alloc(_rounded(int(sizes.sum())))
         return held.ptr + np.cumsum(sizes) - sizes, held
 
     def _uploaded(self, host: HostArray | None) -> Any:
@@ -131,6 +139,11 @@ class Codec:
         source = (resources.files(__package__) / f"{name}.cu").read_text()
         (kernel := self._cupy.RawKernel(source, name)).compile()
         return kernel
+
+
+def _rounded(size: int) -> int:
+    """Up to one of few sizes, whose memory a pool can use again."""
+    return min(1 << max(size.bit_length(), 20), max(size, jpeg.MOST_BYTES))
 
 
 def _chunks(needs: list[int]) -> list[tuple[int, int]]:

@@ -8,19 +8,22 @@
 // C, so that the tests can compile it for the host.
 
 #define SLICES 256
-#define QUICK_BITS 9
+#define GUESS_BYTES 1024
 #define NEVER 0x7fffffff
 #define EACH(n, count) for (int n = threadIdx.x; n < (count); n += blockDim.x)
 
 typedef unsigned char byte;
 
 typedef struct {
-    const byte* counts;  // of the codes of each length, and then their symbols
-    unsigned short quick[1 << QUICK_BITS];  // what `symbol_of` gives for the short codes
+    const byte* counts;  // in the file: of the codes of each length, and then their symbols
+    int limits[16];  // 16 bits that are below the n-th begin with a code of at most n + 1 bits
+    int offsets[16];  // from a code of n + 1 bits to its symbol
+    byte symbols[256];
 } Table;
 
 typedef struct {
-    int start, blocks, interval;  // where the codes begin; and how many blocks lie between restarts
+    const byte* data;
+    int size, blocks, interval;  // the blocks between restarts
     int unit;  // blocks in a unit of the image
     byte tables_of[6][2];  // for each of those: its first coefficient's, and the others'
     Table tables[4];
@@ -39,14 +42,14 @@ typedef struct {
 
 static __device__ int word(const byte* at) { return at[0] << 8 | at[1]; }
 
-// The symbol that 16 bits begin with, and its code's length in the high byte. 0 if there is none.
-static __device__ int symbol_of(const byte* counts, int bits, int longest) {
-    for (int length = 1, code = 0, index = 16; length <= longest; length++) {
-        int place = (bits >> (16 - length)) - code, count = counts[length - 1];
-        if (place < count) return length << 8 | counts[index + place];
-        code = (code + count) << 1, index += count;
+static __device__ void fill(Table* table) {
+    int code = 0, symbols = 0;
+    for (int n = 0; n < 16; n++, code *= 2) {
+        table->offsets[n] = symbols - code;
+        code += table->counts[n], symbols += table->counts[n];
+        table->limits[n] = code << (15 - n);
     }
-    return 0;
+    for (int n = 0; n < symbols; n++) table->symbols[n] = table->counts[16 + n];
 }
 
 static __device__ int read_tables(Scan* scan, const byte* at, const byte* end) {
@@ -99,7 +102,8 @@ static __device__ int read_header(Scan* scan, const byte* file, int size) {
     if (!wide || !tall) return 0;
     scan->blocks =
         (word(frame + 3) + wide - 1) / wide * ((word(frame + 1) + tall - 1) / tall) * scan->unit;
-    scan->start = at, scan->interval = units_between * scan->unit;
+    scan->data = file + at, scan->size = size - at;
+    scan->interval = units_between * scan->unit;
     return 1;
 }
 
@@ -107,52 +111,58 @@ static __device__ void note_fault(Slice* slice) {
     if (slice->fault == NEVER) slice->fault = slice->blocks;
 }
 
-// Uses up codes while `least` bits are left. Before a marker, what is left may be padding.
-static __device__ void use_codes(const Scan* scan, Slice* slice, int least) {
+// False if the code has more bits than are left. It hardly branches, since threads move in step.
+static __device__ int use_code(const Scan* scan, Slice* slice) {
     State* s = &slice->last;
-    while (s->count >= least) {
-        const Table* table = &scan->tables[scan->tables_of[s->block][s->coefficient > 0]];
-        int bits = s->bits << (64 - s->count) >> 48,
-            symbol = table->quick[bits >> (16 - QUICK_BITS)];
-        if (!symbol) symbol = symbol_of(table->counts, bits, 16);
-        int size = symbol & 15, run = symbol >> 4 & 15, used = (symbol >> 8) + size;
-        if (least == 1 && (!symbol || used > s->count)) return;
-        s->count -= symbol ? used : 1;
-        int is_first = !s->coefficient, ends = !is_first && !size && run != 15;
-        s->coefficient = is_first ? 1 : ends ? 64 : s->coefficient + run + 1;
-        if (!symbol || s->coefficient > 64 || size > 10 + is_first || (run && (is_first || ends)))
-            note_fault(slice);
-        if (s->coefficient < 64) continue;
+    int is_first = !s->coefficient, bits = s->bits << (64 - s->count) >> 48, n = 0;
+    const Table* table = &scan->tables[scan->tables_of[s->block][!is_first]];
+    for (int step = 8; step; step /= 2) n += bits >= table->limits[n + step - 1] ? step : 0;
+    int is_code = bits < table->limits[15];
+    int symbol = table->symbols[((bits >> (15 - n)) + table->offsets[n]) & 255];
+    int size = is_code ? symbol & 15 : 0, run = is_code ? symbol >> 4 : 0;
+    if (n + 1 + size > s->count) return 0;
+    s->count -= n + 1 + size;
+    int ends = !is_first && !size && run != 15;
+    s->coefficient = is_first ? 1 : ends ? 64 : s->coefficient + run + 1;
+    if (!is_code || s->coefficient > 64 || size > 10 + is_first || (run && ends)) note_fault(slice);
+    if (s->coefficient >= 64) {
         s->coefficient = 0, s->block = s->block + 1 == scan->unit ? 0 : s->block + 1;
         slice->blocks++;
     }
+    return 1;
 }
 
-// `before` counts the blocks of earlier slices. While that is not known, it is negative.
-static __device__ Slice
-read_slice(const Scan* scan, const byte* file, int size, int n, State first, int before) {
+static __device__ void use_marker(const Scan* scan, Slice* slice, int marker) {
+    State* s = &slice->last;
+    while (s->count && use_code(scan, slice)) continue;  // padding is no code, or too short for one
+    int done = slice->before + slice->blocks, every = scan->interval;
+    int restarts =
+        every && marker >> 3 == 0xd0 >> 3 && s->count < 8 && !s->block && !s->coefficient;
+    if (restarts && slice->before >= 0)
+        restarts = done % every == 0 && (done / every + 7) % 8 == marker % 8;
+    slice->restarts += restarts;
+    if (!restarts) note_fault(slice);  // as the file's end is, which must come after all blocks
+    if (!restarts && !slice->ending) slice->ending = marker;
+    s->count = s->block = s->coefficient = 0;
+}
+
+// Its `most` last bytes. `before` counts the blocks of earlier slices, or is negative.
+static __device__ Slice read_slice(const Scan* scan, int n, State first, int before, int most) {
     Slice slice = {first, first, before, 0, 0, NEVER, 0};
     State* s = &slice.last;
-    int length = (size - scan->start + SLICES - 1) / SLICES, at = scan->start + n * length;
-    int end = at + length < size ? at + length : size;
-    for (int previous = at < end ? file[at - 1] : 0; at < end; at++) {
-        int value = file[at], is_escaped = previous == 0xff, is_marker = is_escaped && value;
-        previous = value;
-        if (value == 0xff) continue;
-        if (!is_marker) s->bits = s->bits << 8 | (is_escaped ? 0xff : value), s->count += 8;
-        use_codes(scan, &slice, is_marker ? 1 : 32);
-        if (!is_marker) continue;
-        int done = before + slice.blocks, every = scan->interval;
-        int restarts =
-            every && value >> 3 == 0xd0 >> 3 && s->count < 8 && !s->block && !s->coefficient;
-        if (restarts && before >= 0)
-            restarts = done % every == 0 && (done / every + 7) % 8 == value % 8;
-        if (restarts)
-            slice.restarts++;
-        else
-            note_fault(&slice);  // as the file's end is, which must come after all blocks
-        if (!restarts && !slice.ending) slice.ending = value;
-        s->count = s->block = s->coefficient = 0;
+    int length = (scan->size + SLICES - 1) / SLICES, at = n * length;
+    int end = at + length < scan->size ? at + length : scan->size;
+    if (end - at > most) at = end - most, slice.first.count = -1;
+    for (int previous = at < end ? scan->data[at - 1] : 0; at < end || s->count >= 32;) {
+        if (s->count < 32) {
+            int value = scan->data[at++], is_escaped = previous == 0xff;
+            previous = value;
+            if (is_escaped && value && value != 0xff)
+                use_marker(scan, &slice, value);
+            else if (value != 0xff)
+                s->bits = s->bits << 8 | (is_escaped ? 0xff : value), s->count += 8;
+        }
+        if (s->count >= 32) use_code(scan, &slice);
     }
     s->bits &= (1ULL << s->count) - 1;
     return slice;
@@ -182,29 +192,26 @@ extern "C" __global__ void complete(const long long* files, byte* verdicts) {
     int size = files[2 * blockIdx.x + 1];
     if (!threadIdx.x) verdicts[blockIdx.x] = 0;
     if (!__syncthreads_or(!threadIdx.x && read_header(&scan, file, size))) return;
-    EACH(n, 4 << QUICK_BITS) {
-        Table* table = &scan.tables[n >> QUICK_BITS];
-        int code = n % (1 << QUICK_BITS), bits = code << (16 - QUICK_BITS);
-        if (table->counts) table->quick[code] = symbol_of(table->counts, bits, QUICK_BITS);
-    }
+    EACH(n, 4)
+        if (scan.tables[n].counts) fill(&scan.tables[n]);
     __syncthreads();
 
     State guess = {0, 0, 0, 0};
-    EACH(n, SLICES) slices[n] = read_slice(&scan, file, size, n, guess, -1);
+    EACH(n, SLICES) slices[n] = read_slice(&scan, n, guess, -1, GUESS_BYTES);
     for (int changed = 1; __syncthreads_or(changed);) {
         EACH(n, SLICES) starts[n] = n ? slices[n - 1].last : guess;
         __syncthreads();
         changed = 0;
         EACH(n, SLICES) {
             if (is_same(starts[n], slices[n].first)) continue;
-            slices[n] = read_slice(&scan, file, size, n, starts[n], -1), changed = 1;
+            slices[n] = read_slice(&scan, n, starts[n], -1, NEVER), changed = 1;
         }
     }
     for (int n = 0, blocks = 0; !threadIdx.x && n < SLICES; blocks += slices[n++].blocks)
         slices[n].before = blocks;
     __syncthreads();
     EACH(n, scan.interval ? SLICES : 0)
-        slices[n] = read_slice(&scan, file, size, n, starts[n], slices[n].before);
+        slices[n] = read_slice(&scan, n, starts[n], slices[n].before, NEVER);
     __syncthreads();
     if (!threadIdx.x) verdicts[blockIdx.x] = verdict(&scan, slices);
 }

@@ -18,10 +18,10 @@ from spark_gpu_bind.data.protocols import Array
 from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.errors import GpuBindError, ScoringError
 
-_THREADS = 2  # one feeds the GPU's engines while the other parses or resizes
+_THREADS = 3  # so that the GPU's engines have work while other batches are checked or resized
 _AHEAD_BYTES = 256 << 20
 _RECHECK_SECONDS = 0.1  # a batch that is dropped frees its room without a word
-_SHARE_A_SECOND, _MOST_SHARE, _BUSY = 0.04, 0.75, 0.95
+_SHARE_A_SECOND, _MOST_SHARE, _BUSY = 0.04, 0.95, 0.95
 
 
 @dataclass(eq=False)
