@@ -64,6 +64,8 @@ def for_the_cores():
         "turned PNG": saved(photo, "PNG", **turned(8)),
         "WebP": saved(clear, "WEBP", **turned(3)),
         "GIF": saved(photo, "GIF", save_all=True, append_images=[photo.rotate(180)]),
+        "turned TIFF": saved(photo, "TIFF", **turned(6)),
+        "AVIF": saved(photo, "AVIF", speed=10),
         "BMP": saved(photo, "BMP"),
         "TIFF": saved(photo.convert("1"), "TIFF"),
     }

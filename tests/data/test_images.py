@@ -54,6 +54,14 @@ def test_a_grey_png_of_16_bits_is_not_made_white():
     assert (plain == deep).all()
 
 
+def test_a_tag_that_pillow_cannot_write_back_does_not_spoil_a_file():
+    (exif := Image.Exif()).update({pictures.ORIENTATION: 6, 0x010F: "a maker"})
+    as_resolution = exif.tobytes().replace(b"\x01\x0f", b"\x01\x1a")
+    photo = pictures.photograph()
+    ((odd, plain),) = staged([pictures.saved(photo, exif=e) for e in (as_resolution, exif)])
+    assert (odd == plain).all()
+
+
 def test_a_long_strip_is_not_resized_whole():
     strip = pictures.saved(Image.new("RGB", (1, 2_000_000), (1, 2, 3)), "PNG")
     ((made,),) = staged([strip], sgb.Images(256, 224))  # that would take 500 GB

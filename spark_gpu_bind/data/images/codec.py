@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import threading
 from importlib import resources
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from spark_gpu_bind.errors import NoGpuError
 LIBRARIES = ("cupy", "cuda.pathfinder")
 _MOST_IMAGES, _THREADS, _ALIGNMENT = 1024, 256, 256
 _Numbers = NDArray[np.int64]
+_compiling = threading.Lock()
 log = logs.logger(__name__)
 
 
@@ -35,6 +37,7 @@ def libraries() -> ModuleType:
             f"Images decodes on the GPU, but {error.name} is not installed here. {nvjpeg.REMEDY}"
         ) from None
     nvjpeg.library()
+    pillow.require_pillow()
     return cupy
 
 
@@ -47,7 +50,8 @@ class Codec:
         self._stream.use()
         self._host = CupyFormat(device)
         self._done = self._cupy.cuda.Event(block=True, disable_timing=True)
-        self._complete, self._resize = map(self._kernel, ("complete", "resize"))
+        with _compiling:  # the other threads then find them in CuPy's cache
+            self._complete, self._resize = map(self._kernel, ("complete", "resize"))
         self._nvjpeg = nvjpeg.Nvjpeg(self._stream.ptr, self._wait)
 
     def __call__(self, pictures: Pictures) -> CupyArray:

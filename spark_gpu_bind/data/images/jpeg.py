@@ -11,7 +11,7 @@ _SEGMENT, _FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
 # Each component's sampling: grey, 4:4:4, 4:2:2, 4:4:0 and 4:2:0.
 _SAMPLINGS = (b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x12\x11\x11", b"\x22\x11\x11")
 _NUMBERINGS = (b"\x01", b"\x01\x02\x03")  # with other names, components may be R, G and B
-_ADOBE_TRANSFORM, _YCBCR, _ORIENTATION = 15, b"\x01", 0x0112
+_ADOBE_TRANSFORM, _YCBCR, ORIENTATION = 15, b"\x01", 0x0112
 _LEAST_SIDE, _MOST_SIDE, MOST_BYTES = 64, 16384, 192 << 20  # of a file, and of its pixels
 
 
@@ -66,7 +66,7 @@ def _orientation(header: memoryview) -> int | None:
     from PIL import JpegImagePlugin
 
     try:
-        value = JpegImagePlugin.JpegImageFile(io.BytesIO(header)).getexif().get(_ORIENTATION, 1)
+        value = JpegImagePlugin.JpegImageFile(io.BytesIO(header)).getexif().get(ORIENTATION, 1)
     except Exception:
         return None
     return int(value) if value in range(1, 9) else 1

@@ -1,6 +1,7 @@
 """One file on the CPU. This defines the result that the GPU's decoder is held to."""
 
 import contextlib
+import importlib
 import io
 import threading
 from collections.abc import Iterator
@@ -21,12 +22,18 @@ if TYPE_CHECKING:
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _PIXELS_AT_ONCE = 128 << 20  # for a process's threads together
 _MOST_CROPS = 16  # in a resized image. Of a longer strip, only the crop is resized.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270",
+    7: "TRANSVERSE", 8: "ROTATE_90",
+}  # fmt: skip
 _FILLER = bytes(range(1, 255)) * 8
 _GREY = 128  # what decoders make of the blocks that a JPEG lacks
 
 
 def require_pillow() -> None:
+    """With its formats, which import each other, so threads must not load them at once."""
     import_library("PIL", "Images needs Pillow: install spark-gpu-bind's images extra.")
+    importlib.import_module("PIL.Image").init()
 
 
 def decoded(images: Images, file: memoryview | None) -> NDArray[np.uint8]:
@@ -62,7 +69,6 @@ def decoded(images: Images, file: memoryview | None) -> NDArray[np.uint8]:
 def _opened(file: memoryview | bytes) -> "Image":
     from PIL import Image
 
-    Image.init()
     return Image.open(io.BytesIO(file), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
@@ -76,9 +82,12 @@ def _require_all_blocks(image: "Image", file: memoryview) -> None:
 
 
 def _upright_rgb(image: "Image") -> "Image":
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()  # which turns a TIFF itself
+    # Not by exif_transpose, which also rewrites the tags, and raises for many cameras' odd ones.
+    if turn := _TURNS.get(image.getexif().get(jpeg.ORIENTATION)):
+        image = image.transpose(Image.Transpose[turn])
     if image.mode.startswith("I;16"):  # `convert` would make all but the darkest values white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
