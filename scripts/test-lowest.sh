@@ -19,7 +19,7 @@ prepare() {
 from clusters.downloads import conda_programs
 print(conda_programs('python=3.11', 'pytorch-cpu=$1'))")
         "$programs/python" -m venv --clear --system-site-packages "$VENV"
-        scripts/install.sh --resolution lowest-direct --editable '.[cpu,demo,mlflow]'
+        scripts/install.sh --resolution lowest-direct --editable '.[cpu,demo,images,mlflow]'
         "$VENV/bin/uv" pip freeze --quiet --exclude-editable --python "$VENV" >"$VENV/lowest.txt"
         scripts/install.sh --constraint "$VENV/lowest.txt" \
             flask flask-cors hypothesis 'moto[s3]' pytest pytest-timeout
