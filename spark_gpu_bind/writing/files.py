@@ -14,7 +14,7 @@ from spark_gpu_bind.writing.workspace import HIDDEN, Kind, Piece, Workspace
 
 _OURS = re.compile(r"part-[0-9a-f-]{36}\.parquet")  # as Store.java names them
 _HARMLESS = re.compile(rf"\..*|_SUCCESS|{HIDDEN}.*")
-_FILE_BYTES, _MOST_PIECES = 32 << 20, 1000  # as in GrowingFile.java
+_FILE_BYTES, _MOST_PIECES = 32 << 20, 1000  # as in MergedFile.java
 _LONGEST_WAIT_SECONDS = 3600.0
 
 
@@ -30,8 +30,8 @@ def require_nothing_else(folder: str, names: list[str]) -> None:
 class Files(Output):
     """No store swaps many files for one at once, so pieces are merged before readers see them.
 
-    On a local disk, each commit adds them to one file. Elsewhere, replacing a file would fail the
-    readers that have it open or cached, so they wait until they are worth a file of their own.
+    They wait until they are worth a file of their own. Adding them to an earlier file would hide
+    them from a stream, which reads each name once.
     """
 
     commits_by_job = False
@@ -41,9 +41,7 @@ class Files(Output):
     ) -> None:
         super().__init__(driver, function)
         self.name, self.work_dir = folder, f"{folder}/{HIDDEN}"
-        self._is_local = folder.startswith("file:")
-        self.kind_of_pieces = "draft" if self._is_local else kind  # a moment's work, if local
-        self._open: str | None = None  # the file that grows. None of an earlier call does.
+        self.kind_of_pieces = kind
         self._began = self._committed = time.monotonic()
         require_nothing_else(folder, [n for n in driver.names(folder) if not _OURS.fullmatch(n)])
 
@@ -68,7 +66,7 @@ class Files(Output):
         """The waits grow, so that the first rows show at once and the files are few."""
         wait = min((self._committed - self._began) / 2, _LONGEST_WAIT_SECONDS)
         fill_a_file = len(pieces) >= _MOST_PIECES or sum(p.size for p in pieces) >= _FILE_BYTES
-        return self._is_local or fill_a_file or time.monotonic() - self._committed >= wait
+        return fill_a_file or time.monotonic() - self._committed >= wait
 
     def commit(self, workspace: Workspace, pieces: list[Piece]) -> None:
         self._publish(workspace, [piece.path for piece in pieces])
@@ -79,8 +77,7 @@ class Files(Output):
         self._publish(workspace, self._written_in(folder))
 
     def _publish(self, workspace: Workspace, paths: list[str]) -> None:
-        last = workspace.change("publish", self.name, pieces=paths, open=self._open)
-        self._open = last if self._is_local else None
+        workspace.change("publish", self.name, pieces=paths)
 
     def _written_in(self, folder: str) -> list[str]:
         return [f"{folder}/{n}" for n in self.driver.names(folder) if n.startswith("part-")]
@@ -97,7 +94,7 @@ class Files(Output):
         whole.write.option("maxRecordsPerFile", 0).partitionBy(file).parquet(drafts)
         for name in names:
             (draft,) = self._written_in(f"{drafts}/{file}={name}")
-            if self._is_local:
+            if self.name.startswith("file:"):
                 workspace.change("replace", f"{self.name}/{name}", source=draft)
             else:  # after a kill between the two, the draft is a leftover
                 workspace.change("delete", f"{self.name}/{name}")

@@ -75,8 +75,7 @@ class Output(abc.ABC):
 
     def take_leftovers(self, workspace: Workspace) -> None:
         """A killed call's pieces may have waited long for their commit, or have had it."""
-        kind = self.kind_of_pieces
-        if kind != "draft" and (sizes := workspace.leftovers(kind, workspace.record)):
+        if sizes := workspace.leftovers(self.kind_of_pieces, workspace.record):
             rows = self.read(sizes).dropDuplicates(self.key.names)
             rows = self.key.matched(rows, "anti", self.rows())
             self.append(workspace, rows.repartition(files_for(sum(sizes.values()))))

@@ -48,11 +48,8 @@ class Workspace:
         """The folder of rows that were scored again, and are yet to replace the failed ones."""
         return f"{self.folder}/retried-{self.record.digest}"
 
-    def change(self, verb: str, path: str, **given: object) -> str | None:
-        reply: str | None = self.driver.ask(
-            verb, path=path, claim=self.claim, tag=self.tag, **given
-        )
-        return reply
+    def change(self, verb: str, path: str, **given: object) -> None:
+        self.driver.ask(verb, path=path, claim=self.claim, tag=self.tag, **given)
 
     def new_folder(self, kind: Kind) -> str:
         return f"{self.folder}/{kind}-{self.record.digest}-{uuid.uuid4().hex}"

@@ -115,16 +115,16 @@ class Job:
         return sizes
 
     def await_rows(self):
-        """Until rows are committed, or for a table until they wait for it."""
-        pattern = "out/_spark_gpu_bind/*/*.piece" if self.jars else "out/*.parquet"
-        for _ in range(2):  # the first change may be the empty file
+        """Until tasks have kept more rows."""
+        pattern = "out/_spark_gpu_bind/*/*.piece"
+        for _ in range(2):  # the first piece may have been on its way at the last kill
             before = self.sizes(pattern).items()
             changed = lambda: self.sizes(pattern).items() - before  # noqa: B023, E731
             assert eventually(lambda: self.python.poll() is not None or changed(), 400)  # noqa: B023
             assert self.python.poll() is None
 
     def freeze_in_a_commit(self, after):
-        """Before the new file takes the old one's place, or after that with its pieces left."""
+        """Before the new file gets its name, or after that with its pieces left."""
         jvm, draft = self.jvm(), "out/_spark_gpu_bind/*/????????-*.draft"
 
         def is_there(before):
@@ -180,5 +180,6 @@ def test_every_key_is_there_once_and_a_reader_never_sees_a_repeat(tmp_path, seed
     assert all(f"{n} {y}" in answers for n, y in stored)
     assert len(answers) < total * 1.1, "the kills lost more than their last moments"
     assert reader.faults == [] and reader.seen.items() <= dict(stored).items()
-    assert delta or (reader.reads > 20 and len(list(tmp_path.glob("out/*.parquet"))) <= 12)
+    files = list(tmp_path.glob("out/*.parquet"))
+    assert delta or (reader.reads > 20 and len(files) <= 12 * job.starts)
     assert gone(*job.left)

@@ -14,7 +14,14 @@ import pyarrow.parquet as pq
 import pytest
 from harness import eventually, setting_of
 from pyspark.sql import functions as F
-from resuming import CHECKS, Model, Target, check_a_reader_meanwhile, last_answers
+from resuming import (
+    CHECKS,
+    Model,
+    Target,
+    check_a_reader_meanwhile,
+    check_pieces_that_a_killed_driver_left,
+    last_answers,
+)
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import DataError, OutputError, ScoringError, SettingError
@@ -54,6 +61,10 @@ def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def files_with_rows(out):
+    return [file for file in out.glob("*.parquet") if pq.read_metadata(file).num_rows]
+
+
 @pytest.mark.versions
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.lowest
@@ -61,7 +72,38 @@ def test_a_folder_of_parquet(target, model, check):
     check(target, model)
 
 
-def test_many_commits_leave_one_file_and_load_the_model_once(spark, target, model, out):
+def test_pieces_that_a_killed_driver_left_are_not_scored_again(target, model):
+    check_pieces_that_a_killed_driver_left(target, model)
+
+
+@contextlib.contextmanager
+def streamed(spark, out):
+    """Gives a function that returns all rows that Spark's file stream has read from the output."""
+    rows = spark.readStream.schema("id long, y long, error string").parquet(str(out))
+    query = rows.writeStream.format("memory").queryName(f"q{uuid.uuid4().hex}").start()
+    try:
+        yield lambda: query.processAllAvailable() or spark.table(query.name).collect()
+    finally:
+        query.stop()
+
+
+@pytest.mark.versions
+def test_a_file_stream_gets_every_row_once(spark, target, model, out):
+    model.will("wait", 100)
+    with ThreadPoolExecutor(1) as threads:
+        call = threads.submit(target.write, spark.range(0, 200, 1, 1), model, commit_seconds=0.1)
+        try:
+            assert eventually(lambda: model.is_waiting(100) and target.stored())
+            with streamed(spark, out) as rows_so_far:
+                assert 0 < len(rows_so_far()) <= 100
+                model.will_not("wait", 100)
+                call.result()
+                assert sorted(row.id for row in rows_so_far()) == list(range(200))
+        finally:
+            model.will_not("wait", 100)
+
+
+def test_many_commits_leave_only_rows_and_load_the_model_once(spark, target, model, out):
     read = spark.sparkContext.accumulator(0)
 
     def counted(batches):
@@ -73,11 +115,9 @@ def test_many_commits_leave_one_file_and_load_the_model_once(spark, target, mode
         return model(todo.mapInArrow(counted, todo.schema))
 
     check_a_reader_meanwhile(target, model, function)
-    (file,) = out.glob("*.parquet")
-    assert pq.ParquetFile(file).num_row_groups > 4
     assert sorted(pq.read_table(out)["id"].to_pylist()) == list(range(500))
     assert ((model.folder / "loads").read_text(), read.value) == ("x", 500)
-    assert set(files_in(out)) == {file, out / "_spark_gpu_bind/record.json"}
+    assert set(files_in(out)) == {*out.glob("*.parquet"), out / "_spark_gpu_bind/record.json"}
 
 
 @pytest.mark.parametrize(
@@ -191,7 +231,7 @@ def test_a_cached_copy_of_the_output_does_not_hide_its_rows(target):
 
 def test_a_damaged_file_is_never_taken_for_missing_rows(spark, target, out):
     target.write(3, doubled)
-    (file,) = out.glob("*.parquet")
+    (file,) = files_with_rows(out)
     file.write_bytes(file.read_bytes()[:-3])
     ignoring = setting_of(spark, "spark.sql.files.ignoreCorruptFiles", "true")
     with ignoring, pytest.raises(Exception, match=file.name):
@@ -371,7 +411,7 @@ def test_a_place_that_holds_something_else_is_left_alone(spark, target, out):
     assert_refused("did not put there: part-0000")
     shutil.rmtree(out)
     target.write(3, doubled)
-    (file,) = out.glob("*.parquet")
+    (file,) = files_with_rows(out)
     shutil.copy(file, copy := out / f"part-{'0' * 36}.parquet")
     assert_refused("more than once")
     copy.unlink()

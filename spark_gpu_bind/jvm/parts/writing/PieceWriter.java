@@ -119,6 +119,7 @@ final class PieceWriter extends Thread {
     String counts = "-" + (upTo[Pass.ROWS] - upTo[Pass.KEPT_ROWS]) + "-" + (upTo[Pass.ERRORS] - upTo[Pass.KEPT_ERRORS]);
     Path draft = new Path(piece.path()), whole = new Path(piece.path().replaceFirst("\\.draft$", counts + ".piece"));
     FileSystem system = draft.getFileSystem(job.terms.settings().value()), plain = Store.withoutChecksums(system);
+    Store.flushToDisk(plain, draft);
     if (!plain.rename(draft, whole)) throw new IOException(draft + " cannot be renamed");
     if (plain != system) system.delete(draft, false); // its checksum
     synchronized (lock) {

@@ -8,7 +8,7 @@ import org.apache.hadoop.fs.*;
 import org.apache.hadoop.fs.FileSystem;
 import org.apache.spark.sql.SparkSession;
 
-/** The output's file system, as the driver reaches it. A file that readers can see is always whole. */
+/** The output's file system, as the driver reaches it. A file that readers can see is whole. */
 final class Store {
   private static final int WORTH_A_FILE = 8 << 20, MOVES_AT_ONCE = 16;
   final FileSystem system;
@@ -24,6 +24,17 @@ final class Store {
     return system instanceof LocalFileSystem ? ((LocalFileSystem) system).getRawFileSystem() : system;
   }
 
+  /** The next call reads the pieces that it finds, so a power cut must not leave half of one. */
+  static void flushToDisk(FileSystem system, Path file) throws IOException {
+    if (!(system instanceof RawLocalFileSystem)) return;
+    FileInputStream in = new FileInputStream(((RawLocalFileSystem) system).pathToFile(file));
+    try {
+      in.getFD().sync();
+    } finally {
+      in.close();
+    }
+  }
+
   Object perform(String verb, Map given) throws Exception {
     if (verb.equals("qualify")) return path.toString();
     if (verb.equals("list")) return listed();
@@ -32,9 +43,9 @@ final class Store {
     if (verb.equals("delete")) system.delete(path, true);
     if (verb.equals("replace")) replace(new Path((String) given.get("source")), path);
     List pieces = given.containsKey("pieces") ? (List) given.get("pieces") : new ArrayList();
-    Object open = verb.equals("publish") ? publish(pieces, (String) given.get("open")) : null;
+    if (verb.equals("publish")) publish(pieces);
     for (Object piece : pieces) system.delete(new Path((String) piece), false);
-    return open;
+    return null;
   }
 
   void requireClaim(String claim) throws IOException {
@@ -74,15 +85,14 @@ final class Store {
     }
   }
 
-  /** Large pieces are moved, and small ones added to the `open` file. Gives the file that is open next. */
-  private String publish(List pieces, String open) throws Exception {
+  /** Large pieces are moved, and small ones merged. Each file is new, since a stream reads a name once. */
+  private void publish(List pieces) throws Exception {
     ExecutorService movers = Executors.newFixedThreadPool(MOVES_AT_ONCE); // on an object store, each is a copy
     List moves = new ArrayList();
     try {
       system.mkdirs(path);
-      GrowingFile file = null;
-      Path target = open == null ? null : new Path(path, open), drafts = null;
-      boolean changed = false;
+      MergedFile file = null;
+      Path drafts = null;
       for (Object each : new ArrayList(pieces)) {
         final Path piece = new Path((String) each);
         drafts = piece.getParent();
@@ -93,18 +103,13 @@ final class Store {
           }));
           continue;
         }
-        if (file == null && target != null) file = new GrowingFile(bytesOf(target));
         byte[] data = bytesOf(piece);
-        if (file == null || !file.add(data)) {
-          if (changed) save(file, drafts, target);
-          file = new GrowingFile(data);
-          target = newName();
-        }
-        changed = true;
+        if (file != null && file.add(data)) continue;
+        if (file != null) save(file, drafts);
+        file = new MergedFile(data);
       }
-      if (changed) save(file, drafts, target);
+      if (file != null) save(file, drafts);
       for (Object move : moves) ((Future) move).get();
-      return target == null ? null : target.getName();
     } finally {
       movers.shutdown();
       movers.awaitTermination(1L, TimeUnit.DAYS);
@@ -120,10 +125,10 @@ final class Store {
     return piece;
   }
 
-  private void save(GrowingFile file, Path drafts, Path target) throws IOException {
-    Path draft = uploadsAtOnce() ? target : new Path(drafts, UUID.randomUUID() + ".draft");
+  private void save(MergedFile file, Path drafts) throws IOException {
+    Path draft = uploadsAtOnce() ? newName() : new Path(drafts, UUID.randomUUID() + ".draft");
     write(draft, file.whole());
-    if (draft != target) replace(draft, target);
+    if (!uploadsAtOnce()) moved(draft);
   }
 
   private void replace(Path source, Path target) throws IOException {
@@ -144,7 +149,7 @@ final class Store {
     boolean whole = false;
     try {
       IOUtils.copyLarge(data, out);
-      if (out.hasCapability(StreamCapabilities.HSYNC)) out.hsync(); // it may replace rows that were safe
+      if (out.hasCapability(StreamCapabilities.HSYNC)) out.hsync(); // the pieces that had its rows are deleted next
       whole = true;
     } finally {
       if (!whole && uploadsAtOnce()) out.abort();

@@ -1,4 +1,4 @@
-"""Small pieces are added to one Parquet file by rewriting its footer. Readers must not notice."""
+"""Small pieces are merged into one Parquet file by rewriting its footer. Readers must not notice."""
 
 import random
 from pathlib import Path
@@ -42,35 +42,26 @@ def write_pieces(spark, folder, chance, count):
 
 
 @pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.versions), *range(1, 10)])
-def test_a_grown_file_has_its_pieces_rows_for_every_reader(spark, tmp_path, seed):
+def test_a_merged_file_has_its_pieces_rows_for_every_reader(spark, tmp_path, seed):
     chance, driver, out = random.Random(seed), Driver(spark), tmp_path / "out"
     rows, pieces = write_pieces(spark, tmp_path / "pieces", chance, chance.randint(2, 6))
     expected = pa.concat_tables(map(pq.read_table, pieces))
-    cut = chance.randint(1, len(pieces) - 1)
+    driver.ask("publish", path=str(out), pieces=list(map(str, pieces)))
 
-    def publish(pieces, name):
-        return driver.ask("publish", path=str(out), pieces=list(map(str, pieces)), open=name)
-
-    name = publish(pieces[:cut], None)
-    before, earlier = (out / name).read_bytes(), spark.read.parquet(str(out))
-    earlier_rows = earlier.count()
-    assert publish(pieces[cut:], name) == name and not any(map(Path.exists, pieces))
-
-    assert (out / name).read_bytes().startswith(before)
-    assert pq.read_table(out).equals(expected)
-    assert sorted(earlier.select("id").collect()) == [(n,) for n in range(earlier_rows)]
-    with setting_of(spark, "spark.sql.files.maxPartitionBytes", len(before) // 2):
-        grown = spark.read.parquet(str(out))
-        assert sorted(grown.collect()) == rows.collect()
+    (file,) = out.iterdir()
+    assert pq.read_table(out).equals(expected) and not any(map(Path.exists, pieces))
+    with setting_of(spark, "spark.sql.files.maxPartitionBytes", file.stat().st_size // 3):
+        merged = spark.read.parquet(str(out))
+        assert sorted(merged.collect()) == rows.collect()
         last = expected.num_rows - 1
-        assert grown.where(f"id = {last}").collect() == rows.where(f"id = {last}").collect()
+        assert merged.where(f"id = {last}").collect() == rows.where(f"id = {last}").collect()
 
 
 def test_pieces_with_other_columns_start_another_file(spark, tmp_path):
     for name in "ab":
         spark.range(0, 3, 1, 1).toDF(name).write.parquet(str(tmp_path / name))
     pieces = [str(file) for file in tmp_path.glob("[ab]/part-*")]
-    Driver(spark).ask("publish", path=str(tmp_path / "out"), pieces=pieces, open=None)
+    Driver(spark).ask("publish", path=str(tmp_path / "out"), pieces=pieces)
     assert sorted(pq.read_schema(file).names for file in tmp_path.glob("out/*")) == [["a"], ["b"]]
 
 
@@ -79,5 +70,5 @@ def test_a_filter_does_not_take_one_pieces_index_for_anothers(spark, tmp_path):
     plain = {"compression": "none", "parquet.enable.dictionary": False}
     spark.range(0, 200, 1, 2).write.options(**plain).parquet(str(tmp_path / "pieces"))
     pieces = sorted(map(str, tmp_path.glob("pieces/part-*")))
-    Driver(spark).ask("publish", path=(out := str(tmp_path / "out")), pieces=pieces, open=None)
+    Driver(spark).ask("publish", path=(out := str(tmp_path / "out")), pieces=pieces)
     assert spark.read.parquet(out).where("id = 150").collect() == [(150,)]

@@ -6,17 +6,14 @@ import java.nio.ByteOrder;
 import java.util.*;
 import org.apache.parquet.format.*;
 
-/**
- * A Parquet file that takes the row groups of others, after its own last byte. So a reader that knows
- * an earlier length finds the earlier footer there, and reads the earlier rows.
- */
-final class GrowingFile {
+/** A Parquet file that takes the row groups of others after its own last byte, without decoding them. */
+final class MergedFile {
   private static final int MOST_BYTES = 32 << 20, MOST_GROUPS = 1000, MAGIC = 4, TAIL = 8;
   private final List parts = new ArrayList();
   private final FileMetaData footer;
   private long size;
 
-  GrowingFile(byte[] file) throws IOException {
+  MergedFile(byte[] file) throws IOException {
     footer = footerOf(file);
     parts.add(new ByteArrayInputStream(file));
     size = file.length;
