@@ -1,6 +1,7 @@
 """A model whose answers show what was scored when, and the checks that every kind of output gets."""
 
 import collections
+import contextlib
 import io
 import os
 import sys
@@ -19,6 +20,7 @@ import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import OutputError, ScoringError
 from spark_gpu_bind.writing.driver import Driver
 from spark_gpu_bind.writing.record import Record
+from spark_gpu_bind.writing.workspace import Workspace
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # executors cannot import the tests
 
@@ -156,6 +158,46 @@ def check_retried_errors(target, model):
     assert {n for n, error in target.stored("error").items() if error} == {41, 80}
 
 
+@contextlib.contextmanager
+def after_each_change(target, look):
+    """Calls `look` whenever files have come to a folder of Parquet, or gone from it."""
+    change = Workspace.change
+
+    def watched(workspace, verb, path, **given):
+        change(workspace, verb, path, **given)
+        if "/_spark_gpu_bind" not in path:
+            look()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Workspace, "change", watched)
+        yield
+
+
+def check_a_reader_during_a_retry(target, model):
+    """The retry is stopped after its first step. The files of good rows stay as they are."""
+    model.will("refuse", 3, 4, 19)
+    target.write(20, model)
+    good = {n: y for n, y in target.stored().items() if y is not None}
+    files = target.read().where("error is null").selectExpr("input_file_name()").distinct()
+    opened = target.spark.read.parquet(*(file for (file,) in files.collect()))
+    model.will_not("refuse", 3)
+    model.answers()
+
+    def look():
+        assert good.items() <= target.stored().items()
+
+    def look_and_stop():
+        look()
+        raise KeyboardInterrupt
+
+    with after_each_change(target, look_and_stop), pytest.raises(KeyboardInterrupt):
+        target.write(19, model, retry_errors=True)  # the last row is not retried, and must stay
+    with after_each_change(target, look):
+        assert target.write(20, model) == sgb.WriteSummary(0, 20, 0, 2)
+    assert target.stored() == good | {3: model.answers()[3][0], 4: None, 19: None}
+    assert dict(opened.select("id", "y").collect()) == good
+
+
 def check_commits_within_a_partition(target, model):
     """The one task is held at a late row, so whatever is there came from inside its partition."""
     model.will("wait", 700)
@@ -227,3 +269,4 @@ def check_pieces_that_a_killed_driver_left(target, model):
 
 
 CHECKS = [check_a_grown_input, check_retried_errors, check_commits_within_a_partition]
+FOLDER_CHECKS = [check_pieces_that_a_killed_driver_left, check_a_reader_during_a_retry]

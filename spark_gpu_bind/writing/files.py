@@ -3,7 +3,7 @@
 import re
 import time
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from spark_gpu_bind.errors import OutputError
@@ -27,11 +27,23 @@ def require_nothing_else(folder: str, names: list[str]) -> None:
         )
 
 
+def _by_failure(pieces: list[Piece]) -> dict[bool, list[Piece]]:
+    groups: dict[bool, list[Piece]] = {}
+    for piece in pieces:
+        groups.setdefault(piece.errors > 0, []).append(piece)
+    return groups
+
+
+def _file_name() -> Column:
+    return F.substring_index(F.input_file_name(), "/", -1)
+
+
 class Files(Output):
     """No store swaps many files for one at once, so pieces are merged before readers see them.
 
     They wait until they are worth a file of their own. Adding them to an earlier file would hide
-    them from a stream, which reads each name once.
+    them from a stream, which reads each name once. Failed rows have files of their own, so that a
+    retry never takes a good row from readers.
     """
 
     commits_by_job = False
@@ -42,7 +54,8 @@ class Files(Output):
         super().__init__(driver, function)
         self.name, self.work_dir = folder, f"{folder}/{HIDDEN}"
         self.kind_of_pieces = kind
-        self._began = self._committed = time.monotonic()
+        self._began = time.monotonic()
+        self._committed = dict.fromkeys((False, True), self._began)  # by whether rows have failed
         require_nothing_else(folder, [n for n in driver.names(folder) if not _OURS.fullmatch(n)])
 
     def _files(self) -> list[str]:
@@ -62,43 +75,69 @@ class Files(Output):
             workspace.change("empty", draft := f"{folder}/empty", view=view)
         self._publish(workspace, [draft])
 
-    def is_worth_a_commit(self, pieces: list[Piece]) -> bool:
+    def worth_a_commit(self, pieces: list[Piece]) -> list[Piece]:
+        groups = _by_failure(pieces).items()
+        return [p for failed, group in groups if self._is_due(failed, group) for p in group]
+
+    def _is_due(self, failed: bool, pieces: list[Piece]) -> bool:
         """The waits grow, so that the first rows show at once and the files are few."""
-        wait = min((self._committed - self._began) / 2, _LONGEST_WAIT_SECONDS)
+        wait = min((self._committed[failed] - self._began) / 2, _LONGEST_WAIT_SECONDS)
         fill_a_file = len(pieces) >= _MOST_PIECES or sum(p.size for p in pieces) >= _FILE_BYTES
-        return fill_a_file or time.monotonic() - self._committed >= wait
+        return fill_a_file or time.monotonic() - self._committed[failed] >= wait
 
     def commit(self, workspace: Workspace, pieces: list[Piece]) -> None:
-        self._publish(workspace, [piece.path for piece in pieces])
-        self._committed = time.monotonic()
+        for failed, group in _by_failure(pieces).items():
+            self._publish(workspace, [piece.path for piece in group])
+            self._committed[failed] = time.monotonic()
 
     def append(self, workspace: Workspace, rows: DataFrame) -> None:
-        rows.write.parquet(folder := workspace.new_folder("draft"))
-        self._publish(workspace, self._written_in(folder))
+        for drafts in self._drafted(workspace, rows):
+            self._publish(workspace, drafts)
 
     def _publish(self, workspace: Workspace, paths: list[str]) -> None:
         workspace.change("publish", self.name, pieces=paths)
 
+    def _drafted(self, workspace: Workspace, rows: DataFrame) -> list[list[str]]:
+        """The files of the good rows, and those of the failed ones. A kill makes them leftovers."""
+        folder, failed = workspace.new_folder(self.kind_of_pieces), unique_name()
+        rows.withColumn(failed, self.function.has_error).write.partitionBy(failed).parquet(folder)
+        groups = [name for name in self.driver.names(folder) if name.startswith(failed)]
+        return [self._written_in(f"{folder}/{name}") for name in groups]
+
     def _written_in(self, folder: str) -> list[str]:
         return [f"{folder}/{n}" for n in self.driver.names(folder) if n.startswith("part-")]
 
+    def require_replaceable(self) -> None:
+        """A swap would hide good rows, and readers keep an overwritten file's old length."""
+        if mixed := self._mixed_files():
+            raise OutputError(
+                f"retry_errors cannot take the failed rows out of {self.name}/{min(mixed)} without "
+                "disturbing its good ones. The call that wrote it did not set them apart, as when "
+                "it lacked error_col. Copy the good rows to a new output, with write_resumable("
+                "good, lambda rows: rows, new_path) and the same key and version. Then run this "
+                "call on that output."
+            )
+
+    def _mixed_files(self) -> list[str]:
+        rows = self.rows().select(_file_name().alias("file"), self.function.has_error.alias("e"))
+        mixed = rows.groupBy("file").agg((F.min("e") != F.max("e")).alias("mix")).where("mix")
+        return [row.file for row in mixed.collect()]
+
     def replace(self, workspace: Workspace, rows: DataFrame) -> None:
-        """A row stays with its file's others, so that one file is swapped for one."""
-        file, drafts = unique_name(), workspace.new_folder(self.kind_of_pieces)
-        file_name = F.substring_index(F.input_file_name(), "/", -1).alias(file)
-        placed = self.key.with_value(rows, self.rows(), file_name)
-        if not (names := [name for (name,) in placed.select(file).distinct().collect()]):
+        """The failed rows go before their successors come, so that no key shows twice."""
+        file, failed = unique_name(), self.rows().where(self.function.has_error)
+        placed = self.key.with_value(rows, failed, _file_name().alias(file))
+        # A killed call may have had another error_col than this one.
+        placed = placed.where(~F.col(file).isin(self._mixed_files()))
+        paths = [f"{self.name}/{name}" for (name,) in placed.select(file).distinct().collect()]
+        if not paths:
             return
-        beside = self.read(f"{self.name}/{name}" for name in names).select("*", file_name)
-        whole = self.key.matched(beside, "anti", rows).union(placed).repartition(file)
-        whole.write.option("maxRecordsPerFile", 0).partitionBy(file).parquet(drafts)
-        for name in names:
-            (draft,) = self._written_in(f"{drafts}/{file}={name}")
-            if self.name.startswith("file:"):
-                workspace.change("replace", f"{self.name}/{name}", source=draft)
-            else:  # after a kill between the two, the draft is a leftover
-                workspace.change("delete", f"{self.name}/{name}")
-                self._publish(workspace, [draft])
+        not_retried = self.key.matched(self.read(paths), "anti", rows)
+        successors = self._drafted(workspace, placed.drop(file).union(not_retried))
+        for path in paths:
+            workspace.change("delete", path)
+        for drafts in successors:
+            self._publish(workspace, drafts)
 
     def finish(self, workspace: Workspace) -> None:
         self.driver.spark.catalog.refreshByPath(self.name)

@@ -33,8 +33,8 @@ class Output(abc.ABC):
         """Let readers find the columns."""
 
     @abc.abstractmethod
-    def is_worth_a_commit(self, pieces: list[Piece]) -> bool:
-        """Otherwise they wait for more. They are safe meanwhile."""
+    def worth_a_commit(self, pieces: list[Piece]) -> list[Piece]:
+        """The others wait for more. They are safe meanwhile."""
 
     @abc.abstractmethod
     def append(self, workspace: Workspace, rows: DataFrame) -> None:
@@ -45,8 +45,12 @@ class Output(abc.ABC):
         """Show these rows to readers, and delete the pieces. Never give a piece twice."""
 
     @abc.abstractmethod
+    def require_replaceable(self) -> None:
+        """Refuse a retry that readers of the good rows would notice."""
+
+    @abc.abstractmethod
     def replace(self, workspace: Workspace, rows: DataFrame) -> None:
-        """Put these in the place of the rows with their keys. It may be repeated."""
+        """Put these in the place of the failed rows with their keys. It may be repeated."""
 
     @abc.abstractmethod
     def finish(self, workspace: Workspace) -> None:

@@ -96,7 +96,7 @@ class Pass:
 
     def _commit(self, last: bool = False) -> None:
         pieces = [p for p in self._workspace.pieces_in(self._folder) if p.path not in self._given]
-        if pieces and (last or self._output.is_worth_a_commit(pieces)):
+        if pieces := pieces if last else self._output.worth_a_commit(pieces):
             # Before the commit: if that fails, nobody knows which of them the output has.
             self._given.update(piece.path for piece in pieces)
             self.rows += sum(piece.rows for piece in pieces)

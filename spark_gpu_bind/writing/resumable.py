@@ -69,7 +69,7 @@ def write_resumable(
         version: The model's name. An output that has rows refuses any other.
         retry_errors: Also score the rows that the output holds with an error, and replace them.
         error_col: A column of the function's own that is not null where a row failed. A scorer's
-            error column is found without it.
+            error column is found without it. Pass it from the first call on.
         format: "parquet", "delta" or "iceberg". By default it is the existing output's, and Parquet
             for a new path.
         table: The name of a Delta or Iceberg table, in place of `path`.
@@ -135,6 +135,7 @@ class _Call:
 
     def _retry(self, rows: DataFrame, census: Census) -> None:
         """The new rows gather in an output of their own, so that each is tried once."""
+        self._output.require_replaceable()
         failed = self._output.rows().where(self._has_error)
         again = self._key.among(rows, failed, census.failed, census, self._slots())
         self._fill(self._retried(), again, census._replace(missing=census.failed, stored=0))

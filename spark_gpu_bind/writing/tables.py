@@ -105,8 +105,8 @@ class Table(Output):
     def begin(self, workspace: Workspace) -> None:
         """It was created with them."""
 
-    def is_worth_a_commit(self, pieces: list[Piece]) -> bool:
-        return True  # small files are merged later
+    def worth_a_commit(self, pieces: list[Piece]) -> list[Piece]:
+        return pieces  # small files are merged later
 
     def append(self, workspace: Workspace, rows: DataFrame, spent: Sequence[str] = ()) -> None:
         with self.driver.view(rows.select(*map(column, self._order))) as view:
@@ -119,6 +119,9 @@ class Table(Output):
         self._small_files += size < _SMALL_BYTES
         if self._small_files >= _SMALL_FILES_MEANWHILE:
             self._compact(workspace)
+
+    def require_replaceable(self) -> None:
+        """Any rows are, in one transaction."""
 
     def replace(self, workspace: Workspace, rows: DataFrame) -> None:
         with self.driver.view(rows) as view:

@@ -21,7 +21,7 @@ Kind = Literal["rows", "again", "draft"]
 
 
 class Piece(NamedTuple):
-    """A whole Parquet file with the rows that one task scored between two commits."""
+    """A whole Parquet file of one task's good rows between two commits, or of its failed ones."""
 
     path: str
     size: int

@@ -14,14 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from harness import eventually, setting_of
 from pyspark.sql import functions as F
-from resuming import (
-    CHECKS,
-    Model,
-    Target,
-    check_a_reader_meanwhile,
-    check_pieces_that_a_killed_driver_left,
-    last_answers,
-)
+from resuming import CHECKS, FOLDER_CHECKS, Model, Target, check_a_reader_meanwhile, last_answers
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.errors import DataError, OutputError, ScoringError, SettingError
@@ -72,8 +65,9 @@ def test_a_folder_of_parquet(target, model, check):
     check(target, model)
 
 
-def test_pieces_that_a_killed_driver_left_are_not_scored_again(target, model):
-    check_pieces_that_a_killed_driver_left(target, model)
+@pytest.mark.parametrize("check", FOLDER_CHECKS)
+def test_kills_and_retries_keep_the_finished_rows(target, model, check):
+    check(target, model)
 
 
 @contextlib.contextmanager
@@ -101,6 +95,16 @@ def test_a_file_stream_gets_every_row_once(spark, target, model, out):
                 assert sorted(row.id for row in rows_so_far()) == list(range(200))
         finally:
             model.will_not("wait", 100)
+
+
+def test_a_file_stream_gets_the_rows_of_a_retry_and_no_good_row_again(spark, target, model, out):
+    model.will("refuse", 1)
+    target.write(4, model)
+    model.will_not("refuse", 1)
+    with streamed(spark, out) as rows_so_far:
+        assert len(rows_so_far()) == 4
+        target.write(4, model, retry_errors=True)
+        assert sorted(row.id for row in rows_so_far() if row.error is None) == [0, 1, 2, 3]
 
 
 def test_many_commits_leave_only_rows_and_load_the_model_once(spark, target, model, out):
@@ -252,6 +256,28 @@ def test_a_retry_that_was_stopped_keeps_its_rows(target, model, monkeypatch):
         target.write(9, model, retry_errors=True)
     assert target.write(9, model) == sgb.WriteSummary(0, 9, 0, 0)
     assert model.answers() == {n: [target.stored()[n]] for n in (1, 2)}
+
+
+def test_a_file_of_good_and_failed_rows_is_resumed_but_never_rewritten(spark, target, model, out):
+    def without_a_scorer(todo):
+        return todo.selectExpr("id", "-id y", "if(id = 1, 'no', null) error")
+
+    target.write(3, without_a_scorer)  # it is not told of the errors
+    (file,) = files_with_rows(out)
+    before = file.read_bytes()
+    digest = Record.parse((out / "_spark_gpu_bind/record.json").read_bytes(), "").digest
+    (retried := out / f"_spark_gpu_bind/retried-{digest}").mkdir()  # as a killed retry leaves it
+    row = {"id": [1], "y": [7], "error": pa.nulls(1, pa.string())}
+    pq.write_table(pa.table(row), retried / f"part-{uuid.uuid4()}.parquet")
+    assert target.write(4, model) == sgb.WriteSummary(1, 3, 0, 1)
+    model.answers()
+    with pytest.raises(OutputError, match=f"{file.name} without .* Copy the good rows"):
+        target.write(4, model, retry_errors=True)
+    assert (file.read_bytes(), model.answers()) == (before, {})
+
+    good, new = target.read().where("error is null"), out.with_name("new")
+    target.write(good, lambda rows: rows, path=new)
+    assert target.write(4, model, path=new, retry_errors=True) == sgb.WriteSummary(1, 3, 0, 0)
 
 
 def test_a_column_of_results_and_errors_counts_as_failed(target, model):

@@ -13,7 +13,7 @@ import spark_gpu_bind as sgb
 builder = SparkSession.builder.config("spark.sql.execution.arrow.maxRecordsPerBatch", 20)
 spark = sgb.configure(builder).getOrCreate()
 files = {}
-checks = [*resuming.CHECKS[1:], resuming.check_pieces_that_a_killed_driver_left]
+checks = [*resuming.CHECKS[1:], *resuming.FOLDER_CHECKS]
 for check in [*checks, resuming.check_large_pieces, resuming.check_a_hundred_commits]:
     path = f"{sys.argv[1]}/{check.__name__}"
     target = resuming.Target(spark, lambda path=path: spark.read.parquet(path), path=path)

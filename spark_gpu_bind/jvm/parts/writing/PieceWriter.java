@@ -24,11 +24,13 @@ import scala.collection.Iterator;
 import scala.reflect.ClassTag$;
 
 /**
- * One task's rows, through Spark's Parquet writer, as a new piece at each commit. A row's last column
- * says whether it has an error, and is not written. A thread closes pieces, so the model never waits.
+ * One task's rows, through Spark's Parquet writer, as new pieces at each commit. A row's last column
+ * says whether it has an error, and is not written. Such rows get a piece of their own, so that a retry
+ * leaves the others alone. A thread closes pieces, so the model never waits.
  */
 final class PieceWriter extends Thread {
   private static final long REPORT_MILLIS = 500, MOST_BYTES = 512 << 20;
+  private static final int GOOD = 0, FAILED = 1;
 
   private final Rows job;
   private final TaskContext task;
@@ -36,7 +38,7 @@ final class PieceWriter extends Thread {
   private final CountDownLatch finished = new CountDownLatch(1);
   private final Object lock = new Object();
   private final long[] figures = new long[Pass.FIGURES];
-  private OutputWriter open;
+  private OutputWriter[] open = new OutputWriter[2];
   private long bytes, pieces, keptAt = System.nanoTime();
   private volatile Throwable failure;
   private volatile boolean displaced;
@@ -80,8 +82,9 @@ final class PieceWriter extends Thread {
 
   private void add(UnsafeRow row, boolean hasError) {
     synchronized (lock) {
-      if (open == null) open = job.terms.open(figures[Pass.ATTEMPT] + "-" + pieces++ + ".draft");
-      open.write(row);
+      int kind = hasError ? FAILED : GOOD;
+      if (open[kind] == null) open[kind] = job.terms.open(figures[Pass.ATTEMPT] + "-" + pieces++ + ".draft");
+      open[kind].write(row);
       figures[Pass.ROWS]++;
       if (hasError) figures[Pass.ERRORS]++;
       bytes += row.getSizeInBytes();
@@ -102,50 +105,65 @@ final class PieceWriter extends Thread {
 
   private boolean isDue() {
     synchronized (lock) {
-      return open != null && (bytes > MOST_BYTES || System.nanoTime() - keptAt >= job.commitMillis * 1e6);
+      return hasAny(open) && (bytes > MOST_BYTES || System.nanoTime() - keptAt >= job.commitMillis * 1e6);
+    }
+  }
+
+  private static boolean hasAny(OutputWriter[] pair) {
+    return pair[GOOD] != null || pair[FAILED] != null;
+  }
+
+  private void commit() throws IOException {
+    long[] upTo = new long[Pass.FIGURES];
+    OutputWriter[] pair = taken(upTo);
+    try {
+      if (!hasAny(pair) || !report(true)) return;
+      long rows = upTo[Pass.ROWS] - upTo[Pass.KEPT_ROWS], errors = upTo[Pass.ERRORS] - upTo[Pass.KEPT_ERRORS];
+      keep(pair, GOOD, rows - errors, 0L);
+      keep(pair, FAILED, errors, errors);
+      report(false);
+    } finally {
+      discard(pair);
     }
   }
 
   /** A piece gets its name, with its counts, once it is whole. writing/workspace.py reads that. */
-  private void commit() throws IOException {
-    long[] upTo = new long[Pass.FIGURES];
-    OutputWriter piece = taken(upTo);
+  private void keep(OutputWriter[] pair, int kind, long rows, long errors) throws IOException {
+    OutputWriter piece = pair[kind];
     if (piece == null) return;
-    if (!report(true)) {
-      discard(piece);
-      return;
-    }
+    pair[kind] = null;
     piece.close();
-    String counts = "-" + (upTo[Pass.ROWS] - upTo[Pass.KEPT_ROWS]) + "-" + (upTo[Pass.ERRORS] - upTo[Pass.KEPT_ERRORS]);
+    String counts = "-" + rows + "-" + errors;
     Path draft = new Path(piece.path()), whole = new Path(piece.path().replaceFirst("\\.draft$", counts + ".piece"));
     FileSystem system = draft.getFileSystem(job.terms.settings().value()), plain = Store.withoutChecksums(system);
     Store.flushToDisk(plain, draft);
     if (!plain.rename(draft, whole)) throw new IOException(draft + " cannot be renamed");
     if (plain != system) system.delete(draft, false); // its checksum
     synchronized (lock) {
-      figures[Pass.KEPT_ROWS] = upTo[Pass.ROWS];
-      figures[Pass.KEPT_ERRORS] = upTo[Pass.ERRORS];
+      figures[Pass.KEPT_ROWS] += rows;
+      figures[Pass.KEPT_ERRORS] += errors;
     }
-    report(false);
   }
 
-  private OutputWriter taken(long[] upTo) {
+  private OutputWriter[] taken(long[] upTo) {
     synchronized (lock) {
-      OutputWriter piece = open;
-      open = null;
+      OutputWriter[] pair = open;
+      open = new OutputWriter[2];
       bytes = 0;
       keptAt = System.nanoTime();
       System.arraycopy(figures, 0, upTo, 0, upTo.length);
-      return piece;
+      return pair;
     }
   }
 
-  /** The draft goes with the pass's folder. */
-  private static void discard(OutputWriter piece) {
-    try {
-      if (piece != null) piece.close();
-    } catch (Exception secondary) {
-      org.slf4j.LoggerFactory.getLogger(PieceWriter.class).debug("A draft was not closed.", secondary);
+  /** The drafts go with the pass's folder. */
+  private static void discard(OutputWriter[] pair) {
+    for (OutputWriter piece : pair) {
+      try {
+        if (piece != null) piece.close();
+      } catch (Exception secondary) {
+        org.slf4j.LoggerFactory.getLogger(PieceWriter.class).debug("A draft was not closed.", secondary);
+      }
     }
   }
 
