@@ -1,7 +1,7 @@
 """The file in which a scorer counts one partition: a double for each figure, and then its name.
 
-jvm/parts/counting/ makes the file, and reads it when the task ends. If the task has succeeded and
-the executor writes metrics, it then leaves the file for the sampler.
+jvm/parts/counting/ makes the file, and reads it when the task ends. If the executor writes
+metrics, it then leaves the file for the sampler, however the task has ended.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ def leave_for_sampler(folder: ExecutorFolder) -> None:
 
 
 def add_finished(folder: ExecutorFolder, sums: dict[str, Figures]) -> None:
-    """Adds each partition once, by its scorer's name. The names that ran longest ago go."""
+    """Adds the work of each attempt, by its scorer's name. The names that ran longest ago go."""
     for path in (folder.path / _FOR_SAMPLER).glob("*"):
         with contextlib.suppress(OSError, struct.error):
             data = path.read_bytes()

@@ -1,4 +1,4 @@
-"""What scorers count is exact, and the same in Python, on the SQL page and for Prometheus."""
+"""What scorers count is exact: the result in Python and on the SQL page, the work in Prometheus."""
 
 import asyncio
 import html
@@ -141,7 +141,7 @@ def test_a_task_that_a_limit_ends_counts_what_it_has_scored(spark):
 
 
 @pytest.mark.parametrize("ending", ["failed", "killed"])
-def test_an_attempt_that_does_not_succeed_counts_nothing(spark, metrics, tmp_path, ending):
+def test_an_attempt_that_does_not_succeed_counts_only_as_work(spark, metrics, tmp_path, ending):
     """Spark kills the slower of a task and its speculative copy in this way."""
 
     def model(ids):
@@ -164,11 +164,11 @@ def test_an_attempt_that_does_not_succeed_counts_nothing(spark, metrics, tmp_pat
     (counts,) = counts_of(spark, score)
     assert (counts.rows, counts.batches) == (40, 8)
     assert on_sql_page(spark, counts)["rows scored"] == "40"
-    assert for_prometheus(spark, metrics, score, "rows") == 40
+    assert for_prometheus(spark, metrics, score, "rows") == 40 + 10
 
 
 @pytest.mark.parametrize("adaptive", [True, thorough(False)])
-def test_a_stage_that_runs_again_counts_once(spark, metrics, tmp_path, adaptive):
+def test_a_stage_that_runs_again_counts_again_only_as_work(spark, metrics, tmp_path, adaptive):
     def model(ids):
         (tmp_path / uuid.uuid4().hex).touch()
         if ids[0] == 20 and is_first_time(tmp_path / "lost"):
@@ -180,11 +180,12 @@ def test_a_stage_that_runs_again_counts_once(spark, metrics, tmp_path, adaptive)
     with setting_of(spark, "spark.sql.adaptive.enabled", adaptive):
         scored = spark.range(0, 30, 1, 3).select(score("id").alias("y"))
         assert len(scored.repartition(2, "y").collect()) == 30
-    assert len(list(tmp_path.iterdir())) > 1 + 3, "no partition was scored again"
+    partitions_scored = len(list(tmp_path.iterdir())) - 1
+    assert partitions_scored > 3, "no partition was scored again"
     (counts,) = counts_of(spark, score)
     assert (counts.rows, counts.batches) == (30, 3)
     assert on_sql_page(spark, counts)["rows scored"] == "30"
-    assert for_prometheus(spark, metrics, score, "rows") == 30
+    assert for_prometheus(spark, metrics, score, "rows") == 10 * partitions_scored
     assert not list(Path(spark.conf.get("spark.local.dir")).glob("**/counts-*"))
 
 

@@ -11,7 +11,6 @@ import org.apache.spark.TaskContext;
 import org.apache.spark.rdd.RDD;
 import org.apache.spark.util.CollectionAccumulator;
 import org.apache.spark.util.TaskCompletionListener;
-import org.apache.spark.util.TaskFailureListener;
 import scala.collection.Iterator;
 
 /**
@@ -21,7 +20,6 @@ import scala.collection.Iterator;
 public final class CountedRDD extends RDD {
   private final String node, scorer;
   private final CollectionAccumulator reports;
-  private final Tally.Counted counted;
   private transient Report latest; // each task deserializes an RDD of its own
 
   CountedRDD(RDD scored, String node, String scorer, Tally tally) {
@@ -29,7 +27,6 @@ public final class CountedRDD extends RDD {
     this.node = node;
     this.scorer = scorer;
     reports = tally;
-    counted = tally.counted;
   }
 
   public Partition[] getPartitions() {
@@ -39,16 +36,14 @@ public final class CountedRDD extends RDD {
   public Iterator compute(Partition partition, TaskContext task) {
     if (latest != null) latest.makeWay(); // under a coalesce, a task has several partitions
     latest = new Report(this, partition.index(), task);
-    task.addTaskFailureListener(latest);
     task.addTaskCompletionListener(latest);
     return firstParent(elementClassTag()).iterator(partition, task);
   }
 
-  private static final class Report implements TaskCompletionListener, TaskFailureListener {
+  private static final class Report implements TaskCompletionListener {
     private final CountedRDD owner;
     private final int partition;
     private File file;
-    private volatile boolean failed;
 
     Report(CountedRDD owner, int partition, TaskContext task) {
       this.owner = owner;
@@ -69,10 +64,6 @@ public final class CountedRDD extends RDD {
       if (file.renameTo(aside)) file = aside;
     }
 
-    public void onTaskFailure(TaskContext task, Throwable error) {
-      failed = true;
-    }
-
     public void onTaskCompletion(TaskContext task) {
       String execution = task.getLocalProperty("spark.sql.execution.id");
       long query = execution == null ? -1L - task.stageId() : Long.parseLong(execution); // each job on an RDD is one too
@@ -84,9 +75,9 @@ public final class CountedRDD extends RDD {
       } catch (Exception unreadable) {
         org.slf4j.LoggerFactory.getLogger(CountedRDD.class).warn("A scorer's counts lack a partition: " + unreadable);
       }
-      // The sampler's folder is there only if it writes metrics.
+      // The sampler's folder is there only if it writes metrics. It gets every attempt, since no executor knows which one Spark keeps.
       File forSampler = new File(file.getParentFile(), "spark-gpu-bind/scored/" + file.getName());
-      if (failed || task.isInterrupted() || owner.counted.has(query, partition) || !file.renameTo(forSampler)) file.delete();
+      if (!file.renameTo(forSampler)) file.delete();
     }
   }
 }

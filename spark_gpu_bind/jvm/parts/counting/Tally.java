@@ -1,8 +1,5 @@
 package spark_gpu_bind;
 
-import java.io.IOException;
-import java.io.ObjectOutputStream;
-import java.io.Serializable;
 import java.util.ArrayList;
 import java.util.BitSet;
 import java.util.List;
@@ -30,7 +27,7 @@ public final class Tally extends CollectionAccumulator {
   static final int FIGURES = 13;
   private static final int FIRST_TOKENS = 3, FIRST_TIME = 5, MOST_QUERIES = 64, POSTED_SINGLY = 1000;
 
-  final Counted counted = new Counted();
+  private final TreeMap byQuery = new TreeMap();
   private final SparkContext context;
   private final String scorer;
   private final RDD scored;
@@ -63,12 +60,22 @@ public final class Tally extends CollectionAccumulator {
   public void merge(AccumulatorV2 ofTask) {
     for (Object each : (List) ofTask.value()) {
       Object[] report = (Object[]) each;
-      Totals totals = counted.of(((Long) report[0]).longValue(), ((Integer) report[1]).intValue(), this);
+      Totals totals = totalsOf(((Long) report[0]).longValue(), ((Integer) report[1]).intValue());
       if (!totals.add(((Integer) report[2]).intValue(), (double[]) report[3])) continue;
       // The page's cost grows with the square of its updates. Any of the last may end the job, if it skips some partitions.
       int done = totals.done, left = scored.getNumPartitions() - done;
       if (Math.min(done, left) <= POSTED_SINGLY || done >= totals.doneAtPost * 1.01) post(totals);
     }
+  }
+
+  private synchronized Totals totalsOf(long query, int stage) {
+    Totals totals = (Totals) byQuery.get(query);
+    if (totals == null) {
+      if (byQuery.size() == MOST_QUERIES) byQuery.pollFirstEntry();
+      byQuery.put(query, totals = new Totals(query, stage, scorer));
+      session.keep(totals);
+    }
+    return totals;
   }
 
   private void post(Totals totals) {
@@ -85,7 +92,7 @@ public final class Tally extends CollectionAccumulator {
   }
 
   /** Of one scorer in one query. */
-  static final class Totals implements Serializable {
+  static final class Totals {
     final long query;
     final int stage;
     final String scorer;
@@ -112,33 +119,6 @@ public final class Tally extends CollectionAccumulator {
       StringBuilder line = new StringBuilder(scorer + " " + query + " " + stage);
       for (double figure : figures) line.append(' ').append(figure);
       return line.toString();
-    }
-
-    private synchronized void writeObject(ObjectOutputStream out) throws IOException {
-      out.defaultWriteObject();
-    }
-  }
-
-  /** A stage's tasks get it as it was when the stage was submitted, and so know a second run. */
-  static final class Counted implements Serializable {
-    private final TreeMap byQuery = new TreeMap();
-
-    synchronized Totals of(long query, int stage, Tally tally) {
-      Totals totals = (Totals) byQuery.get(query);
-      if (totals == null) {
-        if (byQuery.size() == MOST_QUERIES) byQuery.pollFirstEntry();
-        byQuery.put(query, totals = new Totals(query, stage, tally.scorer));
-        tally.session.keep(totals);
-      }
-      return totals;
-    }
-
-    boolean has(long query, int partition) {
-      return byQuery.containsKey(query) && ((Totals) byQuery.get(query)).partitions.get(partition);
-    }
-
-    private synchronized void writeObject(ObjectOutputStream out) throws IOException {
-      out.defaultWriteObject();
     }
   }
 }
