@@ -33,8 +33,8 @@ class Output(abc.ABC):
         """Let readers find the columns."""
 
     @abc.abstractmethod
-    def is_worth_a_commit(self, pieces: list[Piece]) -> bool:
-        """Otherwise they wait for more. They are safe meanwhile."""
+    def worth_a_commit(self, pieces: list[Piece]) -> list[Piece]:
+        """The others wait for more. They are safe meanwhile."""
 
     @abc.abstractmethod
     def append(self, workspace: Workspace, rows: DataFrame) -> None:
@@ -45,8 +45,12 @@ class Output(abc.ABC):
         """Show these rows to readers, and delete the pieces. Never give a piece twice."""
 
     @abc.abstractmethod
+    def require_replaceable(self) -> None:
+        """Refuse a retry that readers of the good rows would notice."""
+
+    @abc.abstractmethod
     def replace(self, workspace: Workspace, rows: DataFrame) -> None:
-        """Put these in the place of the rows with their keys. It may be repeated."""
+        """Put these in the place of the failed rows with their keys. It may be repeated."""
 
     @abc.abstractmethod
     def finish(self, workspace: Workspace) -> None:
@@ -75,8 +79,7 @@ class Output(abc.ABC):
 
     def take_leftovers(self, workspace: Workspace) -> None:
         """A killed call's pieces may have waited long for their commit, or have had it."""
-        kind = self.kind_of_pieces
-        if kind != "draft" and (sizes := workspace.leftovers(kind, workspace.record)):
+        if sizes := workspace.leftovers(self.kind_of_pieces, workspace.record):
             rows = self.read(sizes).dropDuplicates(self.key.names)
             rows = self.key.matched(rows, "anti", self.rows())
             self.append(workspace, rows.repartition(files_for(sum(sizes.values()))))

@@ -21,7 +21,7 @@ Kind = Literal["rows", "again", "draft"]
 
 
 class Piece(NamedTuple):
-    """A whole Parquet file with the rows that one task scored between two commits."""
+    """A whole Parquet file of one task's good rows between two commits, or of its failed ones."""
 
     path: str
     size: int
@@ -48,11 +48,8 @@ class Workspace:
         """The folder of rows that were scored again, and are yet to replace the failed ones."""
         return f"{self.folder}/retried-{self.record.digest}"
 
-    def change(self, verb: str, path: str, **given: object) -> str | None:
-        reply: str | None = self.driver.ask(
-            verb, path=path, claim=self.claim, tag=self.tag, **given
-        )
-        return reply
+    def change(self, verb: str, path: str, **given: object) -> None:
+        self.driver.ask(verb, path=path, claim=self.claim, tag=self.tag, **given)
 
     def new_folder(self, kind: Kind) -> str:
         return f"{self.folder}/{kind}-{self.record.digest}-{uuid.uuid4().hex}"
