@@ -50,6 +50,7 @@ class Settings:
     chain_worker: str = ""
     driver_guard: bool = True
     planner_rules: bool = True
+    head_start: bool = True
     log: LogLevel = "off"
 
     def resource_among(self, names: Iterable[str]) -> str:

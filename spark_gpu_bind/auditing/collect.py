@@ -74,7 +74,7 @@ def claim_task_gpus() -> str:
     """Note this task's GPUs as the executor's. Returns why that cannot be done, or nothing."""
     options, context = settings.load(), TaskContext.get()
     if context and hook_is_active():  # which has noted them
-        (executor_folder().path / f"audit-stage-{context.stageId()}").touch()
+        executor_folder().note_own_stage(context.stageId())
     elif context and (addresses := addresses_of(context, options)):
         try:
             executor_folder().resolve(addresses, options)
@@ -86,7 +86,7 @@ def claim_task_gpus() -> str:
 def inspect() -> Sighting:
     error, folder, jvm = claim_task_gpus(), executor_folder(), processes.enclosing_jvm()
     tasks, usage = timeline.read(folder), sampler.usage(folder)
-    own = {int(path.name.rpartition("-")[2]) for path in folder.path.glob("audit-stage-*")}
+    own = folder.own_stages()
     stages = [used for used in usage.stages if used.stage not in own]
     report = ExecutorReport(
         executor_id(jvm), socket.gethostname(), hook_is_active(), [], tasks, stages

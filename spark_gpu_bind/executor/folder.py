@@ -84,6 +84,13 @@ class ExecutorFolder:
     def claimed_uuids(self) -> list[str]:
         return sorted(os.listdir(self.path / "addresses"))
 
+    def note_own_stage(self, stage: int) -> None:
+        """It is this package's, so an audit does not judge its use of the GPUs."""
+        (self.path / f"own-stage-{stage}").touch()
+
+    def own_stages(self) -> set[int]:
+        return {int(path.name.rpartition("-")[2]) for path in self.path.glob("own-stage-*")}
+
     def count(self, event: Event) -> None:
         """A byte for each, since appending needs no lock."""
         with contextlib.suppress(OSError), open(self.path / event, "ab", buffering=0) as file:

@@ -1,5 +1,6 @@
 """A Scorer as a Spark column function, on every Spark version."""
 
+import functools
 import hashlib
 import pickle
 import re
@@ -18,9 +19,11 @@ from spark_gpu_bind import logs
 from spark_gpu_bind.data.sources import lanes
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import SettingError
+from spark_gpu_bind.executor.early_imports import Import
 from spark_gpu_bind.inference import vectors
 from spark_gpu_bind.inference.contracts import Scorer
 from spark_gpu_bind.inference.counters import Counters
+from spark_gpu_bind.inference.first_imports import imports_of
 from spark_gpu_bind.inference.loop import Loop
 from spark_gpu_bind.inference.model import LocalRunner
 from spark_gpu_bind.inference.shared.client import shared_runner
@@ -77,7 +80,7 @@ def column_function(
         task_rows = 0
     java_parts.load_rules(spark, Part.COUNTING, _WITHOUT_COUNTING)
     mark += f"{task_rows:08x}{'':{_NODE_LENGTH}}{plain_name(name):{_NAME_LENGTH}}"
-    job = _Job(scorer, on_gpu, cluster.in_process, shared)
+    job = _Job(scorer, on_gpu, cluster.in_process, shared, imports_of(scorer) if shared else ())
     sent: Any = _Marked(mark if once or mapped else _ARROW, job, None if cluster.connect else spark)
 
     def evaluate(inputs: Iterator[object]) -> Iterator[object]:
@@ -105,6 +108,7 @@ class _Job:
     on_gpu: bool
     may_lease: bool
     shared: bool
+    imports: tuple[Import, ...]  # with which a shared model begins
     route: str = _UNPLANNED
     node: str = ""  # of the plan, if that takes the counts
 
@@ -118,7 +122,9 @@ class _Job:
         log.debug("The task's rows take the %s route.", "mapped" if mapped else "Arrow")
         rows = (list(each) if isinstance(each, tuple) else [each] for each in inputs)
         source = rows if _NATIVE else pandas_bypass.from_spark(inputs)
-        start = shared_runner if self.shared else LocalRunner
+        start = (
+            functools.partial(shared_runner, imports=self.imports) if self.shared else LocalRunner
+        )
         runner = start(self.scorer, self.on_gpu, self.may_lease)
         loop = Loop(self.scorer, runner, Counters.of_this_task(self.node))
         for results in loop.score(mapped(source) if mapped else source):

@@ -1,5 +1,6 @@
 """Load the Java in parts/ into a session. Each part compiles, links and fails by itself."""
 
+import contextlib
 import enum
 import gc
 import threading
@@ -52,6 +53,20 @@ def obstacle(spark: SparkSession, part: Part) -> str:
         if part not in (known := _obstacles.setdefault(spark, {})):
             known[part] = _try_to_load(spark, part)
         return known[part]
+
+
+def compile_in_background(spark: SparkSession) -> None:
+    """For a classic session. Whoever needs a part meanwhile waits for this."""
+
+    def compile() -> None:
+        with _lock, contextlib.suppress(Exception):
+            if with_columns not in _built:
+                jar, left_out = _build(driver_jvm.compile_in_driver, with_columns)
+                if not left_out:  # or the cause may be only that the JVM has been stopped
+                    _built[with_columns] = jar, left_out
+
+    if (with_columns := _has_columnar_engine(spark)) not in _built:
+        threading.Thread(None, compile, "spark-gpu-bind-compile").start()
 
 
 def was_asked_for(spark: SparkSession) -> bool:

@@ -1,10 +1,12 @@
 """Find a task its worker: choose its GPUs, wait for its turn on them, and make way there."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from spark_gpu_bind.binding import leases
+from spark_gpu_bind.errors import GpuBindError
 from spark_gpu_bind.executor.pool import choice, exclusive
 from spark_gpu_bind.executor.pool.arrival import Arrival
 from spark_gpu_bind.executor.pool.eviction import Evictor
@@ -27,6 +29,10 @@ class Admission:
 
     def admit(self, header: TaskHeader) -> tuple[TaskGpus, WorkerEntry]:
         """Return the task's GPUs and a worker that is claimed for it."""
+        if header.is_head_start:
+            with self.pool.folder.locked("admission"):
+                free = self._free_gpus(header)
+                return free, self._worker(self._arrival(header, free))
         given = choice.from_spark(self.pool, header, self.settings)
         if given and not given.exclusive:
             return given, self._worker(self._arrival(header, given))
@@ -48,6 +54,19 @@ class Admission:
                 given.close()
                 raise exclusive.busy_error(given.gpus[0], blockers[0], self.settings.wait_seconds)
             self.pause(_POLL_SECONDS)
+
+    def _free_gpus(self, header: TaskHeader) -> TaskGpus:
+        """None of them, if the task would be refused, or would wait for or end another process."""
+        entries = self.pool.living()
+        with contextlib.suppress(GpuBindError):
+            given = choice.from_spark(self.pool, header, self.settings)
+            if given := given or choice.by_lease(self.pool, header, self.settings, entries):
+                gpu_set = self.pool.gpu_set(given.gpus)
+                daemons = {entry.family.daemon for entry in entries if entry.overlaps(gpu_set)}
+                if not given.exclusive or (given.guest and daemons <= {self.daemon}):
+                    return given
+                given.close()
+        return TaskGpus()
 
     def _arrival(self, header: TaskHeader, given: TaskGpus) -> Arrival:
         return Arrival(header, given, given.family(self.pool, self.daemon))

@@ -11,12 +11,12 @@ from spark_gpu_bind.executor.task_gpus import TaskGpus, assigned, lease_candidat
 from spark_gpu_bind.settings import Settings
 
 PROPERTY = "spark.gpuBind.taskGpus"
-_GUEST_VARIABLE = "_SPARK_GPU_BIND_GUEST"  # jvm/parts/common/Mark.java sets it
+GUEST_VARIABLE = "_SPARK_GPU_BIND_GUEST"  # jvm/parts/common/Mark.java sets it
 
 
 def tasks_are_guests() -> bool:
     """Whether this daemon's tasks leave their GPUs to a resident."""
-    return _GUEST_VARIABLE in os.environ
+    return GUEST_VARIABLE in os.environ
 
 
 def from_spark(pool: Pool, header: TaskHeader, settings: Settings) -> TaskGpus | None:

@@ -124,7 +124,7 @@ class Front:
             if self._next_status(worker, entry) is not Status.STARTED:
                 return None
             outcome = self._next_status(worker, entry)
-        if given.gpus:
+        if given.gpus and not header.is_head_start:
             uuids = [gpu.uuid for gpu in given.gpus]
             ids = (header.stage, header.partition, header.task, entry.pid)
             times = (round(start, 4), round(time.time(), 4))

@@ -19,6 +19,8 @@ WHOLE_GPUS_TAG = "spark-gpu-bind-whole-gpus"
 SPARING_TAG = "spark-gpu-bind-spare-small-workers"
 # The tasks of a job with this tag only look at the GPUs, so nothing makes way for them.
 NO_EVICTION_TAG = "spark-gpu-bind-no-eviction"
+# Those of a job with this tag only start processes, and do without a GPU that is not free.
+HEAD_START_TAG = "spark-gpu-bind-head-start"
 _JOB_TAGS = "spark.job.tags"
 _START_OF_INIT_MESSAGE = -8
 _NULL = -5
@@ -52,6 +54,10 @@ class TaskHeader:
     @property
     def wants_clean_gpus(self) -> bool:
         return self.has_whole_gpus and SPARING_TAG not in self.job_tags
+
+    @property
+    def is_head_start(self) -> bool:
+        return HEAD_START_TAG in self.job_tags
 
     @property
     def wants_fresh_worker(self) -> bool:

@@ -14,12 +14,14 @@ from spark_gpu_bind.binding.assignment import CPU, Device
 from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.errors import ScoringError
 from spark_gpu_bind.executor.decorator import gpus_to_share
+from spark_gpu_bind.executor.early_imports import Import
 from spark_gpu_bind.executor.resident import Resident
 from spark_gpu_bind.executor.task_gpus import TaskGpus
 from spark_gpu_bind.helpers import HelperError
 from spark_gpu_bind.inference.arguments import Arguments, Packed
 from spark_gpu_bind.inference.contracts import Answer, Runner, Scorer
 from spark_gpu_bind.inference.counters import EngineWork
+from spark_gpu_bind.inference.early_task import SERVER
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.model import LocalRunner
 from spark_gpu_bind.inference.parcels import Parcel
@@ -27,25 +29,26 @@ from spark_gpu_bind.inference.shared import Opening, Reply, Request, ToServer
 from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.spark.job_files import JobFiles
 
-_SERVER = "spark_gpu_bind.inference.shared.server:serve"
 _ATTEMPTS = 5  # a process can end as idle just as a task finds it, or for another task's hung call
 _Replied = tuple[Reply, list[Parcel[Answer]]]
 log = logs.logger(__name__)
 
 
-def shared_runner(scorer: Scorer, on_gpu: bool, may_lease: bool) -> Runner:
+def shared_runner(
+    scorer: Scorer, on_gpu: bool, may_lease: bool, imports: tuple[Import, ...] = ()
+) -> Runner:
     assert isinstance(scorer, UserModel)
     if (given := gpus_to_share(may_lease) if on_gpu else TaskGpus()) is None:
         log.info("The task holds an exclusive GPU by itself, so its own worker loads the model.")
         return LocalRunner(scorer, on_gpu, may_lease)
-    return _SharedRunner(scorer, given)
+    return _SharedRunner(scorer, given, imports)
 
 
 class _SharedRunner:
-    def __init__(self, scorer: UserModel, given: TaskGpus) -> None:
+    def __init__(self, scorer: UserModel, given: TaskGpus, imports: tuple[Import, ...]) -> None:
         devices = (Device(gpu.uuid, given.addresses[0], 0, gpu.name) for gpu in given.gpus)
         self.device, self.target, self.most_rows = next(devices, CPU), NumpyFormat(CPU), sys.maxsize
-        self._resident = Resident(given.gpus, given.addresses, _SERVER)
+        self._resident = Resident(given.gpus, given.addresses, SERVER, imports)
         self._done = contextlib.ExitStack()
         self._done.callback(given.close)
         stage = task.stageId() if (task := TaskContext.get()) else -1
