@@ -19,6 +19,7 @@ from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.inference.arguments import ColumnShapes
 from spark_gpu_bind.inference.column_function import column_function, plain_name
 from spark_gpu_bind.inference.failures import BadRows
+from spark_gpu_bind.inference.head_start import head_start
 from spark_gpu_bind.inference.image_inputs import ImagePreparation
 from spark_gpu_bind.inference.loop import ERROR, RESULT
 from spark_gpu_bind.inference.merging import rows_for_a_task
@@ -133,6 +134,7 @@ def predict_udf(
         name = plain_name(str(getattr(load, "__name__", "")).strip("<>")) or "model"
     elif not (isinstance(name, str) and name and name == plain_name(name)):
         raise SettingError(f"name is {name!r:.80}; use 1 to 64 of A-Z, a-z, 0-9 and '_./-'.")
+    head_start(load, format, on_gpu, shared, prepare, pace.each_row)
     return PredictUdf(
         Sealed(load), returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
         Sealed(prepare) if callable(prepare) else prepare, prepare_processes,
