@@ -13,11 +13,17 @@ from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.loop import Loop
 from spark_gpu_bind.inference.model import LocalRunner
 from spark_gpu_bind.inference.pace import Pace
+from spark_gpu_bind.inference.pieces import PieceForm
 from spark_gpu_bind.inference.preparation import Preparation
 from spark_gpu_bind.inference.sealed import Sealed
+from spark_gpu_bind.inference.splitting import Split
 from spark_gpu_bind.inference.user_model import UserModel
 
 LONG = pa.int64()
+
+
+def sealed(function):
+    return Sealed(None, cloudpickle.dumps(function))
 
 
 def scorer(
@@ -31,9 +37,13 @@ def scorer(
     format="numpy",
     preparers=2,
     pace=None,
+    split=None,
+    splitters=2,
+    group=False,
     **policy,
 ):
-    preparation = prepare and Preparation(Sealed(None, cloudpickle.dumps(prepare)), preparers)
+    preparation = prepare and Preparation(sealed(prepare), preparers, group)
+    form = PieceForm(ragged, format == "torch" and not prepare, need_length=group)
     columns, key = ColumnShapes(shapes, ragged), uuid.uuid4().hex
     return UserModel(
         load,
@@ -46,6 +56,8 @@ def scorer(
         BadRows(**policy),
         preparation,
         pace=pace or Pace(),
+        split=split and Split(sealed(split), splitters, form),
+        group_by_length=group,
     )
 
 

@@ -5,7 +5,7 @@ exactly or is that row's error. What a model starts ends with it.
                                   |
     rows --lane or Arrow---------->  reading thread: cuts batches, while the Feed has room
                                   |      | Inputs.prepare, on that thread or on one for each batch
-                                  |      |     <--pieces--> preparers: a process for each core
+                                  |      |     <--parts--> preparers: a process for each core
                                   |      v
                                   |  Feed: a queue of batches, in order
                                   |      | Runner.run, on the main thread, which also ran `load`

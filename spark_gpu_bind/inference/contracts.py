@@ -14,9 +14,14 @@ from spark_gpu_bind.inference.failures import BadRows, Fault, fault
 from spark_gpu_bind.inference.pace import Pace
 
 
-class Piece(NamedTuple):
+class Part(NamedTuple):
+    """Some of a batch's rows."""
+
     rows: pa.Table
     ready: object  # for the runner, or a Fault
+
+
+Piece = Part  # as image_inputs.py still calls it
 
 
 class Answer(NamedTuple):
@@ -41,8 +46,8 @@ class Inputs(Protocol):
     limits: tuple[int, int]  # a batch's rows and bytes
     width: int  # batches at once; with 1, the reading thread itself prepares them
 
-    def prepare(self, table: pa.Table, searching: bool) -> list[Piece]:
-        """The rows, in order. While the loop is `searching` for a bad one, pieces may be many."""
+    def prepare(self, table: pa.Table, searching: bool) -> list[Part]:
+        """The rows, in order. While the loop is `searching` for a bad one, parts may be many."""
 
     def may_run_ahead(self) -> bool:
         """Whether there is room for further batches while the model loads."""
@@ -63,7 +68,7 @@ class Runner(Protocol):
     def load(self, count: Callable[[EngineWork], None]) -> None:
         """A model with calls in flight has its work counted before each `run` returns."""
 
-    def gather(self, pieces: list[Any]) -> object: ...
+    def gather(self, parts: list[Any], /) -> object: ...
     def run(self, gathered: Any, started: Callable[[], None]) -> Answer | Fault:
         """With calls in flight, it tells when all of this batch's have `started`."""
 
@@ -103,11 +108,11 @@ class Inline:
     stage: Callable[[pa.Table], object]
     width: int = 1
 
-    def prepare(self, table: pa.Table, searching: bool) -> list[Piece]:
+    def prepare(self, table: pa.Table, searching: bool) -> list[Part]:
         try:
-            return [Piece(table, self.stage(table))]
+            return [Part(table, self.stage(table))]
         except (ValueError, OverflowError) as error:  # ours, or of a value that Python lacks
-            return [Piece(table, fault(error, CPU))]
+            return [Part(table, fault(error, CPU))]
 
     def may_run_ahead(self) -> bool:
         return False

@@ -40,6 +40,7 @@ class Counters:
     def __init__(self, figures: "memoryview[float] | None" = None) -> None:
         self.figures = counts.in_memory() if figures is None else figures
         self._lock = threading.Lock()
+        self._running: dict[int, tuple[int, float]] = {}  # by clock: how many threads, since when
 
     @classmethod
     def of_this_task(cls, node: str) -> "Counters":
@@ -64,10 +65,10 @@ class Counters:
             start = perf_counter()
         figures[_READING] += perf_counter() - start
 
-    def add_batch(self, rows: int, errors: int) -> None:
+    def add_batch(self, rows: int, errors: int, batches: int = 1) -> None:
         figures = self.figures
         figures[_ROWS] += rows
-        figures[_BATCHES] += 1
+        figures[_BATCHES] += batches
         if errors:
             figures[_ERRORS] += errors
 
@@ -88,7 +89,7 @@ class Counters:
     def timed(self, clock: int, work: Callable[..., T], threads: int = 1) -> Callable[..., T]:
         """`work`, with the clock running while any of the threads is in it."""
         figures, lock = self.figures, self._lock
-        inside, since = 0, 0.0
+        running = self._running
 
         def alone(*arguments: object) -> T:
             start = perf_counter()
@@ -97,16 +98,15 @@ class Counters:
             return result
 
         def among_others(*arguments: object) -> T:
-            nonlocal inside, since
             with lock:
-                since = since if inside else perf_counter()
-                inside += 1
+                inside, since = running.get(clock, (0, 0.0))
+                running[clock] = inside + 1, since if inside else perf_counter()
             try:
                 return work(*arguments)
             finally:
                 with lock:
-                    now = perf_counter()
+                    (inside, since), now = running[clock], perf_counter()
                     figures[clock] += now - since
-                    inside, since = inside - 1, now
+                    running[clock] = inside - 1, now
 
         return alone if threads == 1 else among_others

@@ -3,10 +3,13 @@
 import re
 import reprlib
 import traceback
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from spark_gpu_bind import errors
 from spark_gpu_bind.binding.assignment import Device
@@ -15,6 +18,7 @@ from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.errors import CudaError, DataError, GpuBindError, GpuMemoryError, ScoringError
 
 MESSAGE_CHARACTERS = 500
+OF_PIECES = b"spark_gpu_bind.pieces"  # in the metadata of a table of them: see pieces.py
 _COLUMNS_SHOWN = 5
 _FEW_ERRORS = 10  # by default, so that a partition of three rows cannot end a long job
 _ENOUGH_TO_JUDGE = 1000  # errors, before a partition's end
@@ -28,6 +32,12 @@ class BadRows:
     skip_nulls: bool = False
     max_share: float | None = None
     report: bool = False
+
+    def to_try(self, table: pa.Table) -> NDArray[np.bool_]:
+        chosen = np.ones(table.num_rows, bool)
+        for column in table.columns if self.skip_nulls and table.num_rows else ():
+            chosen &= column.is_valid().to_numpy()
+        return chosen
 
 
 class Fault(NamedTuple):
@@ -49,10 +59,10 @@ class Tally:
     errors: int = 0
     first: str = ""
 
-    def add(self, table: pa.Table, scored: int, errors: dict[int, str]) -> None:
+    def add(self, scored: int, errors: dict[int, str], shown: dict[int, str]) -> None:
         self.rows, self.errors = self.rows + scored, self.errors + len(errors)
         if errors and not self.first:
-            self.first = f"{shortened(table.slice(min(errors)))}: {errors[min(errors)]}"
+            self.first = f"{shown[min(errors)]}: {errors[min(errors)]}"
         if self.errors >= _ENOUGH_TO_JUDGE:
             self.require_few_errors()
 
@@ -109,9 +119,9 @@ def portable(error: BaseException, who: str) -> Exception:
     return ScoringError(f"{who} failed.\n{''.join(traceback.format_exception(error))}")
 
 
-def with_row(error: Exception, row: pa.Table) -> Exception:
+def with_row(error: Exception, shown: str) -> Exception:
     error.add_note(
-        f"Scoring raises this for the row {shortened(row)}. predict_udf can go on past such rows: "
+        f"Scoring raises this for the row {shown}. predict_udf can go on past such rows: "
         "pass error_col to with_column, or skip_nulls=True for nulls."
     )
     return error
@@ -124,13 +134,42 @@ def message(error: BaseException) -> str:
     return text.encode(errors="replace").decode()  # Arrow takes no lone surrogates
 
 
+def of_piece(text: str, number: int) -> str:
+    ending = f" (piece {number})"
+    return text[: MESSAGE_CHARACTERS - len(ending)] + ending
+
+
+def are_pieces(table: pa.Table) -> bool:
+    return OF_PIECES in (table.schema.metadata or ())
+
+
 def shortened(row: pa.Table) -> str:
-    short = reprlib.Repr()
-    short.maxstring = short.maxother = 120
-    short.maxlevel = 2
-    shown = zip(row.column_names[:_COLUMNS_SHOWN], row.columns, strict=False)
+    if are_pieces(row):
+        return of_piece(row["row"][0].as_py(), row["number"][0].as_py())
     try:
-        text = ", ".join(f"{name} = {short.repr(values[0].as_py())}" for name, values in shown)
+        return in_words(row.column_names, (values[0].as_py() for values in row.columns))
     except (ValueError, OverflowError):  # as for a text that is not UTF-8
         return "whose values Python cannot hold"
-    return text + (", ..." if row.num_columns > _COLUMNS_SHOWN else "")
+
+
+def in_words(names: Sequence[str], values: Iterable[object]) -> str:
+    shown = zip(names[:_COLUMNS_SHOWN], values, strict=False)
+    text = ", ".join(f"{name} = {_SHORT.repr(value)}" for name, value in shown)
+    return text + (", ..." if len(names) > _COLUMNS_SHOWN else "")
+
+
+class _Short(reprlib.Repr):
+    """Python's own would first spell out the whole of a file, and is slow for an array."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 120
+        self.maxlevel = 2
+
+    repr_bytes = reprlib.Repr.repr_str
+
+    def repr_ndarray(self, array: NDArray[np.generic], level: int) -> str:
+        return self.repr1(array.flat[: self.maxlist + 1].tolist(), level)
+
+
+_SHORT = _Short()

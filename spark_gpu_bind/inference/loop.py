@@ -1,4 +1,4 @@
-"""One task's scoring: rows -> batches -> Inputs -> Runner -> results -> column."""
+"""One task's scoring: rows -> Steps -> batches -> Inputs -> Runner -> results -> column."""
 
 import contextlib
 import functools
@@ -15,11 +15,13 @@ from spark_gpu_bind import logs
 from spark_gpu_bind.data.regroup import regroup_within
 from spark_gpu_bind.errors import DataError, GpuMemoryError
 from spark_gpu_bind.inference import failures
-from spark_gpu_bind.inference.contracts import Answer, Inputs, Piece, Runner, Scorer
+from spark_gpu_bind.inference.contracts import Answer, Inputs, Part, Runner, Scorer
 from spark_gpu_bind.inference.counters import LOADING, MODEL, PREPARING, Counters
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.feed import Feed
 from spark_gpu_bind.inference.results import among_nulls
+from spark_gpu_bind.inference.scored import Scored
+from spark_gpu_bind.inference.steps import HasSteps, in_batches
 from spark_gpu_bind.inference.window import Window
 
 RESULT, ERROR = "result", "error"
@@ -46,6 +48,7 @@ class Loop:
         self._scorer, self._runner, self._policy = scorer, runner, scorer.bad_rows
         self._counters = counters
         self._inputs: Inputs
+        self._steps = scorer.steps(counters) if isinstance(scorer, HasSteps) else []
         self._loading = True
         self._tally = failures.Tally(self._policy.max_share)
         self._cleanup = contextlib.ExitStack()
@@ -53,7 +56,7 @@ class Loop:
     def score(self, source: Iterator[list[pa.Array]]) -> Iterator[pa.Array]:
         """A result for each of the source's rows, in order, in batches of the scorer's own size."""
         with self._cleanup, contextlib.closing(self._runner):
-            feed = Feed(self._read(self._counters.read(source)), self._has_room)
+            feed = Feed(self._read(self._through_steps(source)), self._has_room)
             self._cleanup.callback(feed.close)
             self._counters.timed(LOADING, self._runner.load)(self._counters.add_work)
             self._loading = False
@@ -71,15 +74,24 @@ class Loop:
         self._cleanup.callback(threads.shutdown, wait=False, cancel_futures=True)
         return threads
 
-    def _read(self, source: Iterator[list[pa.Array]]) -> Iterator[Future[_Batch]]:
-        batches = (pa.record_batch(c, list(self._scorer.name_columns(len(c)))) for c in source)
+    def _through_steps(self, source: Iterator[list[pa.Array]]) -> Iterator[pa.RecordBatch]:
+        read, name = self._counters.read(source), self._scorer.name_columns
+        named = (pa.record_batch(columns, list(name(len(columns)))) for columns in read)
+        batches: Iterator[pa.RecordBatch] = (batch for batch in named if batch.num_rows)
+        for step in self._steps:
+            batches = step.forward(batches)
+            self._cleanup.callback(step.close)
+        return batches
+
+    def _read(self, batches: Iterator[pa.RecordBatch]) -> Iterator[Future[_Batch]]:
         if (first := next(batches, None)) is not None:
             self._inputs = self._scorer.inputs(first, self._runner)
             self._cleanup.callback(self._inputs.close)
             preparing = self._threads(self._inputs.width)
-            make_ready = self._counters.timed(PREPARING, self._make_ready, self._inputs.width)
-            for table in regroup_within(itertools.chain([first], batches), *self._inputs.limits):
-                for part in _cut(table, self._runner.most_rows):
+            threads = self._inputs.width + len(self._steps)  # a step may be on that clock too
+            make_ready = self._counters.timed(PREPARING, self._make_ready, threads)
+            for table in in_batches(itertools.chain([first], batches), *self._inputs.limits):
+                for part in _cut(table, self._runner.most_rows) if table.num_rows else [table]:
                     yield preparing.submit(make_ready, part)
 
     def _has_room(self, waiting: Sequence[Future[_Batch]]) -> bool:
@@ -88,9 +100,7 @@ class Loop:
         return len(waiting) < self._inputs.width
 
     def _make_ready(self, table: pa.Table) -> _Batch:
-        good, errors, ready = np.ones(table.num_rows, bool), {}, []
-        for column in table.columns if self._policy.skip_nulls else ():
-            good &= column.is_valid().to_numpy()
+        good, errors, ready = self._policy.to_try(table), {}, []
         positions, done = np.flatnonzero(good), 0
         for rows, value in self._prepared(_only(table, good)) if positions.size else ():
             if isinstance(value, Fault):
@@ -100,15 +110,15 @@ class Loop:
             done += rows.num_rows
         return _Batch(table, good, errors, self._runner.gather(ready) if ready else None)
 
-    def _prepared(self, table: pa.Table, searching: bool = False) -> list[Piece]:
+    def _prepared(self, table: pa.Table, searching: bool = False) -> list[Part]:
         """Runs of good rows, and single bad ones."""
-        pieces: list[Piece] = []
-        for piece in self._inputs.prepare(table, searching):
+        parts: list[Part] = []
+        for part in self._inputs.prepare(table, searching):
             halves = []
-            if isinstance(fault := piece.ready, Fault):
-                halves = self._search(piece.rows, fault, lambda half: self._prepared(half, True))
-            pieces += itertools.chain(*halves) if halves else [piece]
-        return pieces
+            if isinstance(fault := part.ready, Fault):
+                halves = self._search(part.rows, fault, lambda half: self._prepared(half, True))
+            parts += itertools.chain(*halves) if halves else [part]
+        return parts
 
     def _answer_when_ready(
         self, ask: Callable[..., Answer], ready: Future[_Batch], started: Callable[[], None]
@@ -116,7 +126,7 @@ class Loop:
         answer = ask(batch := ready.result(), started)
         for row in () if self._policy.report else sorted(answer.errors):  # it does not fit the type
             error = DataError(answer.errors[row].removeprefix("DataError: "))
-            raise failures.with_row(error, batch.table.slice(row))
+            raise failures.with_row(error, failures.shortened(batch.table.slice(row)))
         return batch._replace(gathered=None), answer
 
     def _answer(self, batch: _Batch, started: Callable[[], None] = lambda: None) -> Answer:
@@ -162,26 +172,39 @@ class Loop:
                 error.__traceback__ = error.__traceback__.tb_next
             raise
         if not (fault.out_of_memory or self._policy.report):
-            raise fault.error if outcomes else failures.with_row(fault.error, table)
+            cause = fault.error
+            raise cause if outcomes else failures.with_row(cause, failures.shortened(table))
         return outcomes
 
-    def _columns(self, scored: Iterator[tuple[_Batch, Answer]]) -> Iterator[pa.Array]:
+    def _columns(self, answered: Iterator[tuple[_Batch, Answer]]) -> Iterator[pa.Array]:
         """Small rows can have results so large that the JVM could not hold a whole batch's."""
-        for column in itertools.starmap(self._column, scored):
+        scored: Iterator[Scored] = itertools.starmap(self._scored, answered)
+        for step in reversed(self._steps):
+            scored = itertools.chain.from_iterable(map(step.back, scored))
+        for column in map(self._column, scored):
             whole = pa.record_batch([column], [RESULT])
             for part in regroup_within([whole], len(column), _MOST_RESULT_BYTES):
                 yield from self._counters.sent(part[RESULT].chunks)
 
-    def _column(self, batch: _Batch, answer: Answer) -> pa.Array:
-        errors, rows = answer.errors, batch.table.num_rows
-        self._counters.add_batch(rows, len(errors))
+    def _scored(self, batch: _Batch, answer: Answer) -> Scored:
+        self._counters.add_batch(0, 0, batch.table.num_rows > 0)
+        tried = batch.good
+        if batch.errors:
+            (tried := tried.copy())[list(batch.errors)] = True
+        to_show = () if self._tally.first else answer.errors
+        shown = {row: failures.shortened(batch.table.slice(row, 1)) for row in to_show}
+        return Scored(answer.results, tried, answer.errors, shown)
+
+    def _column(self, scored: Scored) -> pa.Array:
+        errors, rows = scored.errors, scored.rows
+        self._counters.add_batch(rows, len(errors), 0)
         if not self._policy.report:
-            return answer.results
-        self._tally.add(batch.table, int(batch.good.sum()) + len(batch.errors), errors)
+            return scored.results
+        self._tally.add(int(scored.tried.sum()), errors, scored.shown)
         texts = pa.nulls(rows, pa.string())
         if errors:
             texts = pa.array(map(errors.get, range(rows)), pa.string())
-        return pa.StructArray.from_arrays([answer.results, texts], [RESULT, ERROR])
+        return pa.StructArray.from_arrays([scored.results, texts], [RESULT, ERROR])
 
 
 def _bytes(scored: tuple[_Batch, Answer]) -> int:

@@ -1,12 +1,13 @@
 """`predict_udf`: any model as a column function, loaded once for each worker and GPU."""
 
+import inspect
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import DataType, StructType
+from pyspark.sql.types import ArrayType, DataType, StructType
 
 from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import Device
@@ -22,9 +23,11 @@ from spark_gpu_bind.inference.failures import BadRows
 from spark_gpu_bind.inference.image_inputs import ImagePreparation
 from spark_gpu_bind.inference.loop import ERROR, RESULT
 from spark_gpu_bind.inference.merging import rows_for_a_task
-from spark_gpu_bind.inference.pace import Pace, checked_pace
+from spark_gpu_bind.inference.pace import Pace, checked_pace, is_async
+from spark_gpu_bind.inference.pieces import PieceForm
 from spark_gpu_bind.inference.preparation import MOST_PREPARERS, Preparation
 from spark_gpu_bind.inference.sealed import Sealed
+from spark_gpu_bind.inference.splitting import Split
 from spark_gpu_bind.inference.user_model import ZONE, UserModel
 from spark_gpu_bind.spark.arrow_types import arrow_type
 
@@ -51,6 +54,8 @@ def predict_udf(
     timeout: float | None = None,
     merge_partitions: bool = True,
     name: str | None = None,
+    split: Callable[..., Iterable[object]] | None = None,
+    group_by_length: bool = False,
 ) -> "PredictUdf":
     """Make a column function that scores rows on each task's own GPU.
 
@@ -59,7 +64,8 @@ def predict_udf(
             that takes one batch of each column and returns one result for each row. It may yield
             the model instead, and clean up after that when the model is dropped. Both may be
             `async`.
-        returns: The Spark type of a row's result, such as "array<float>".
+        returns: The Spark type of a row's result, such as "array<float>". With `split`, that of
+            a piece's.
         format: The library whose arrays the model takes. "numpy" arrays stay on the host. By
             default "torch", or "numpy" with `each_row`.
         batch_size: Rows for each call of the model. By default 10,000 rows, or 256 with
@@ -67,7 +73,8 @@ def predict_udf(
         shapes: For each column, a row's shape, to read flat arrays as tensors; or None.
         device: "cuda", or "cpu" to score without a GPU.
         ragged: Give array columns as lists of arrays, whose lengths may differ. True means all
-            of them, and a sequence has a flag for each column.
+            of them, and a sequence has a flag for each column. With `split`, True does so for
+            arrays in pieces.
         direct_read: Let the model's process read rows from the executor's memory. If false, they
             go through Arrow, with the same results.
         skip_nulls: Give a null result, without calling the model, for a row with a null column.
@@ -76,8 +83,8 @@ def predict_udf(
         prepare: Gets some rows of each column, as NumPy arrays or lists, in a process that can see
             no GPU. It returns the model's input: an array or a list with an entry for each row, or
             a tuple or dictionary of them. For a column of image files, pass `Images`.
-        prepare_processes: How many processes run `prepare` for each task, up to 128. By default,
-            the tasks that run together use all of the executor's cores.
+        prepare_processes: How many processes run `prepare` for each task, and how many `split`, up
+            to 128. By default, the tasks that run together use all of the executor's cores.
         shared: Have one process for each GPU hold the model, for all of that GPU's tasks.
         each_row: Call the model with one row's values, for one result.
         concurrency: The calls in flight for one copy of the model, over all of its tasks, up to
@@ -88,6 +95,11 @@ def predict_udf(
             otherwise run dry at the end of each. False keeps Spark's partitions.
         name: What Spark's SQL page, the metrics and `scoring_counts` call this scorer: up to 64
             of A-Z, a-z, 0-9 and "_./-". By default, the name of `load`.
+        split: Gets one row's values, in a process that can see no GPU, and yields its pieces.
+            `prepare` and the model then get batches of pieces, from any rows, and a row's result
+            is the array of its pieces' results.
+        group_by_length: Batch rows or pieces of similar length, so that little of a batch is
+            padding. The results keep their order.
 
     Returns:
         The function. Call it on columns, or register it for SQL.
@@ -122,12 +134,14 @@ def predict_udf(
         raise SettingError(
             f"prepare is {prepare!r:.80}; pass a function of the columns, or Images."
         )
+    if split is not None:
+        _check_split(split, ragged)
     if prepare_processes is not None:
         prepare_processes = settings.count("prepare_processes", prepare_processes)
-        if prepare is None or prepare_processes > MOST_PREPARERS:
+        if (prepare is None and split is None) or prepare_processes > MOST_PREPARERS:
             raise SettingError(
-                f"prepare_processes is {prepare_processes}. Give it only beside `prepare`, and at "
-                f"most {MOST_PREPARERS}."
+                f"prepare_processes is {prepare_processes}. Give it only beside `prepare` or "
+                f"`split`, and at most {MOST_PREPARERS}."
             )
     if name is None:
         name = plain_name(str(getattr(load, "__name__", "")).strip("<>")) or "model"
@@ -137,8 +151,18 @@ def predict_udf(
         Sealed(load), returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
         Sealed(prepare) if callable(prepare) else prepare, prepare_processes,
         settings.flag("shared", shared), pace, settings.flag("merge_partitions", merge_partitions),
-        name,
+        name, None if split is None else Sealed(split),
+        settings.flag("group_by_length", group_by_length),
     )  # fmt: skip
+
+
+def _check_split(split: object, ragged: object) -> None:
+    if not callable(split) or is_async(split) or inspect.isasyncgenfunction(split):
+        raise SettingError(
+            f"split is {split!r:.80}; pass a function that yields a row's pieces, and is not async."
+        )
+    if not isinstance(ragged, bool):
+        raise SettingError("With split, `ragged` describes the pieces. Pass True or False.")
 
 
 @dataclass(frozen=True)
@@ -161,6 +185,8 @@ class PredictUdf:
     pace: Pace = field(default_factory=Pace)
     merge_partitions: bool = True
     name: str = "model"
+    split: Sealed | None = None
+    group_by_length: bool = False
 
     def __call__(self, *columns: str | Column) -> Column:
         """Score some columns.
@@ -273,12 +299,12 @@ class PredictUdf:
         self, spark: SparkSession, titles: Sequence[str] | None
     ) -> tuple[UserModel, DataType]:
         returns = F.udf(str, self.returns, useArrow=False).returnType
-        if (self.load.accumulators() and self.shared) or (
-            isinstance(self.prepare, Sealed) and self.prepare.accumulators()
-        ):
+        outside = self.load if self.shared else None, self.prepare, self.split
+        self.load.accumulators()  # seals it, also where it may have some
+        if any(isinstance(each, Sealed) and each.accumulators() for each in outside):
             raise SettingError(
-                "An accumulator cannot count in `prepare` or in a shared model, which run outside "
-                "the task. Return the count as a field of the result, and sum that."
+                "An accumulator cannot count in `prepare`, in `split` or in a shared model, which "
+                "run outside the task. Return the count as a field of the result, and sum that."
             )
         preparation: Preparation | ImagePreparation | None = None
         if self.prepare is not None:
@@ -287,10 +313,21 @@ class PredictUdf:
                 to_gpu = self.on_gpu and self.format != "numpy" and not self.pace.each_row
                 preparation = ImagePreparation(self.prepare, processes, to_gpu)
             else:
-                preparation = Preparation(self.prepare, processes)
+                preparation = Preparation(self.prepare, processes, self.group_by_length)
         model = UserModel(
             self.load, arrow_type(returns), self.format, self.batch_size,
             ColumnShapes(self.shapes, self.ragged), self.key, titles, self.bad_rows, preparation,
-            str(spark.conf.get(ZONE)), self.pace,
+            str(spark.conf.get(ZONE)), self.pace, self._split(spark), self.group_by_length,
         )  # fmt: skip
-        return model, returns
+        return model, ArrayType(returns) if self.split else returns
+
+    def _split(self, spark: SparkSession) -> Split | None:
+        if self.split is None:
+            return None
+        form = PieceForm(
+            ragged=bool(self.ragged) or (self.pace.each_row and self.prepare is None),
+            for_torch=self.format == "torch" and self.prepare is None,
+            are_files=isinstance(self.prepare, Images),
+            need_length=self.group_by_length,
+        )
+        return Split(self.split, self.prepare_processes or Cluster(spark).core_share(), form)

@@ -1,5 +1,6 @@
 """A preparer: a process that can see no GPU, and runs `prepare` for the worker that started it."""
 
+import copy
 import os
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from spark_gpu_bind.inference.arguments import ColumnShapes, Packed, from_prepar
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.loaded import Loaded
 from spark_gpu_bind.inference.parcels import Parcel
+from spark_gpu_bind.inference.pieces import PieceForm, alike
 from spark_gpu_bind.inference.sealed import Sealed
 from spark_gpu_bind.spark.job_files import JobFiles
 
@@ -28,7 +30,7 @@ _NICENESS = 5  # preparers fill every core, and the thread that feeds the GPU mu
 class Recipe(NamedTuple):
     prepare: Sealed
     key: str
-    columns: ColumnShapes
+    columns: ColumnShapes | PieceForm
     for_torch: bool
     files: JobFiles
 
@@ -40,16 +42,20 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
-    layout: Hashable
+    layouts: frozenset[Hashable]
     only_arrays: bool  # which are always copied out of their parcel
+
+
+def keep_to_the_cpu(name: str, function: str) -> None:
+    processes.rename(name)
+    os.nice(_NICENESS)
+    enforcement.confine(MaskRule(why_empty=f"{function} runs on the CPU"))
+    assignment.publish(Assignment(()))  # for sgb.cached
 
 
 def serve() -> Iterator[Reply | Fault | Exception | None]:
     """Yields None once it has started, and then an answer to each request."""
-    processes.rename(NAME)
-    os.nice(_NICENESS)
-    enforcement.confine(MaskRule(why_empty="prepare runs on the CPU"))
-    assignment.publish(Assignment(()))  # for sgb.cached
+    keep_to_the_cpu(NAME, "prepare")
     yield None
     for request, (rows, result) in helpers.requests(Request):
         parcels = Parcel[None](rows), Packed(result)
@@ -65,11 +71,16 @@ def serve() -> Iterator[Reply | Fault | Exception | None]:
 def _prepare(recipe: Recipe, table: pa.Table, result: Packed) -> Reply | Fault:
     prepare = cache.of_process.get(CPU, recipe.key, lambda: Loaded(recipe.prepare.opened)).enter()
     assert callable(prepare)
-    host = NumpyFormat(CPU)
-    try:
-        made = recipe.columns.stage(host, table).give_to(prepare, host)
-    except Exception as error:
-        return failures.fault(error, CPU).portable("prepare")
-    arguments = from_prepared(made, table.num_rows, recipe.for_torch)
-    result.filled([arguments])
-    return Reply(arguments.layout, all(isinstance(v, np.ndarray) for v in arguments.values))
+    host, runs = NumpyFormat(CPU), alike(table)
+    prepared = []
+    for run in runs:
+        try:
+            made = recipe.columns.stage(host, run).give_to(prepare, host)
+        except Exception as error:
+            return failures.fault(error, CPU).portable("prepare")
+        arguments = from_prepared(made, run.num_rows, recipe.for_torch)
+        # `prepare` may fill one buffer at each call.
+        prepared.append(arguments if run is runs[-1] else copy.deepcopy(arguments))
+    result.filled(prepared)
+    only_arrays = all(isinstance(v, np.ndarray) for each in prepared for v in each.values)
+    return Reply(frozenset(each.layout for each in prepared), only_arrays)

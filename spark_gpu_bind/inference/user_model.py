@@ -16,24 +16,32 @@ from spark_gpu_bind.data.formats import NumpyFormat
 from spark_gpu_bind.errors import SettingError
 from spark_gpu_bind.inference.arguments import Arguments, ColumnShapes
 from spark_gpu_bind.inference.contracts import Answer, Inline, Inputs, Runner
+from spark_gpu_bind.inference.counters import Counters
 from spark_gpu_bind.inference.failures import BadRows
+from spark_gpu_bind.inference.grouping import Grouping
 from spark_gpu_bind.inference.image_inputs import ImagePreparation
 from spark_gpu_bind.inference.pace import Pace, is_async
+from spark_gpu_bind.inference.pieces import PieceInputs
 from spark_gpu_bind.inference.preparation import Preparation, Preparers
 from spark_gpu_bind.inference.results import Converter
+from spark_gpu_bind.inference.splitter import Recipe
+from spark_gpu_bind.inference.splitting import Split, Splitting
+from spark_gpu_bind.inference.steps import Step
+from spark_gpu_bind.spark.job_files import JobFiles
 
 DEFAULT_BATCH_ROWS = 10_000
 DEFAULT_ROWS_TO_PREPARE = 256  # a decoded row can be a hundred times its stored size
 DEFAULT_BATCH_BYTES, _IMAGE_BATCH_BYTES = 64 << 20, 256 << 20
 # With each_row, a slow row keeps its whole batch in memory.
 _SINGLE_ROWS, _SINGLE_ROWS_TO_PREPARE, _SINGLE_ROW_BYTES = 256, 32, 4 << 20
+_LEAST_HANDFUL, _MOST_HANDFUL = 64, 1024  # pieces from a splitter: about a batch
 ZONE = "spark.sql.session.timeZone"
 
 
 @dataclass
 class UserModel:
     loader: Callable[[Device], object]
-    returns: pa.DataType
+    returns: pa.DataType  # with `split`, for one piece
     format: formats.Format
     batch_size: int | None
     columns: ColumnShapes
@@ -43,6 +51,8 @@ class UserModel:
     preparation: Preparation | ImagePreparation | None = None
     zone: str = "UTC"
     pace: Pace = field(default_factory=Pace)
+    split: Split | None = None
+    group_by_length: bool = False
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -72,15 +82,32 @@ class UserModel:
     def open_format(self, device: Device) -> NumpyFormat:
         return formats.open_format(self.format, device)
 
+    def steps(self, counters: Counters) -> list[Step]:
+        steps: list[Step] = []
+        batch_rows = self.batch_limits[0]
+        if split := self.split:
+            handful = min(max(batch_rows, _LEAST_HANDFUL), _MOST_HANDFUL)
+            recipe = Recipe(
+                split.function, self.key, self.columns, split.form, self.bad_rows, handful,
+                JobFiles.of_this_worker(),
+            )  # fmt: skip
+            steps.append(Splitting(recipe, split.processes, self.returns, counters))
+        if self.group_by_length:
+            steps.append(Grouping(batch_rows))
+        return steps
+
     def inputs(self, first: pa.RecordBatch, runner: Runner) -> Inputs:
-        if isinstance(self.preparation, ImagePreparation):
-            return self.preparation.inputs(self.batch_limits, first, runner)
-        if self.preparation is None and self.pace.each_row:
-            return Inline(self.batch_limits, self.columns.stage_rows)
-        if self.preparation is None:
-            return Inline(self.batch_limits, functools.partial(self.columns.stage, runner.target))
-        for_torch = self.format == "torch"
-        return Preparers(self.batch_limits, self.preparation, self.key, self.columns, for_torch)
+        limits, reader = self.batch_limits, self.split.form if self.split else self.columns
+        if isinstance(self.preparation, Preparation):
+            return Preparers(limits, self.preparation, self.key, reader, self.format == "torch")
+        if self.preparation:
+            files = first.select([0]) if self.split else first
+            inputs = self.preparation.inputs(limits, files, runner)
+        elif self.pace.each_row:
+            inputs = Inline(limits, reader.stage_rows)
+        else:
+            inputs = Inline(limits, functools.partial(reader.stage, runner.target))
+        return PieceInputs(inputs) if self.split else inputs
 
     def load(self, device: Device) -> object:
         if isinstance(self.preparation, ImagePreparation):

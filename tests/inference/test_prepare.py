@@ -17,7 +17,7 @@ import spark_gpu_bind as sgb
 from spark_gpu_bind.driver.preflight import CoreShare
 from spark_gpu_bind.errors import DataError, ScoringError, SettingError
 from spark_gpu_bind.inference.parcels import Parcel
-from spark_gpu_bind.inference.pieces import Cutter
+from spark_gpu_bind.inference.parts import Cutter
 
 NOT_A_NUMBER = "ValueError: invalid literal for int() with base 10: 'x'"
 
