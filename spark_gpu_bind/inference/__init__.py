@@ -15,6 +15,9 @@ exactly or is that row's error. What a model starts ends with it.
 
 A model with calls in flight runs on its event loop instead, in either process: see calls.py.
 
+With `split` or `group_by_length`, rows pass through steps.py before they are cut into batches, and
+results pass back. With `Images`, data/images/ takes the preparers' place.
+
 loop.py owns order, back-pressure, the search for a bad row and halving. contracts.py has what it
 asks of the rest. A process that has loaded a model also has a watcher: see binding/offspring.py.
 """

@@ -123,8 +123,8 @@ def from_prepared(result: object, rows: int, for_torch: bool) -> Arguments:
     return Arguments(rows, [checked(result, "")])
 
 
-def unpacked(pieces: Iterable[Packed | Arguments], target: NumpyFormat) -> list[Arguments]:
-    opened = (piece.open() if isinstance(piece, Parcel) else [piece] for piece in pieces)
+def unpacked(parts: Iterable[Packed | Arguments], target: NumpyFormat) -> list[Arguments]:
+    opened = (part.open() if isinstance(part, Parcel) else [part] for part in parts)
     return joined(itertools.chain.from_iterable(opened), target)
 
 

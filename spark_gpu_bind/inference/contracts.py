@@ -21,9 +21,6 @@ class Part(NamedTuple):
     ready: object  # for the runner, or a Fault
 
 
-Piece = Part  # as image_inputs.py still calls it
-
-
 class Answer(NamedTuple):
     results: pa.Array  # null where a row has an error
     errors: dict[int, str]  # by row

@@ -7,7 +7,6 @@ from functools import partial
 from pyspark.sql import SparkSession
 
 from spark_gpu_bind import logs, settings
-from spark_gpu_bind.data.images.spec import Images
 from spark_gpu_bind.driver.guard import HOOK, HOOK_SETTING
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.driver.session_settings import executor_settings
@@ -25,9 +24,8 @@ log = logs.logger(__name__)
 
 
 def head_start(
-    load: Callable[..., object], format: str, on_gpu: bool, shared: object, prepare: object,
-    each_row: bool,
-) -> None:  # fmt: skip
+    load: Callable[..., object], format: str, on_gpu: bool, shared: bool, decodes_on_gpu: bool
+) -> None:
     """Takes `predict_udf`'s arguments. It waits for nothing, and a failure is only logged."""
     try:
         options = settings.load()
@@ -39,12 +37,10 @@ def head_start(
             return
         java_parts.compile_in_background(spark)
         begun = _begun.setdefault(spark.sparkContext, set())
-        if settings.flag("shared", shared) and on_gpu not in begun:
+        if shared and on_gpu not in begun:
             begun.add(on_gpu)
-            decodes = isinstance(prepare, Images) and prepare.decoder != "cpu"
-            decodes = decodes and on_gpu and format != "numpy" and not each_row
             _run_in_each_slot(
-                spark, partial(start_resident, first_imports(load, format, decodes), on_gpu)
+                spark, partial(start_resident, first_imports(load, format, decodes_on_gpu), on_gpu)
             )
     except Exception:
         log.debug("The scorer gets no head start.", exc_info=True)

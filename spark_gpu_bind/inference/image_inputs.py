@@ -12,18 +12,17 @@ from spark_gpu_bind.driver.preflight import CoreShare
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.inference import failures
 from spark_gpu_bind.inference.arguments import Arguments
-from spark_gpu_bind.inference.contracts import Inputs, Piece, Runner
+from spark_gpu_bind.inference.contracts import Inputs, Part, Runner
 
 
 @dataclass(frozen=True)
 class ImagePreparation:
     images: Images
     processes: int | CoreShare  # here they are threads, since Pillow decodes without Python's lock
-    to_gpu: bool  # whether the model takes batches there
 
     @property
     def uses_gpu(self) -> bool:
-        return self.to_gpu and self.images.decoder != "cpu"
+        return self.images.decoder != "cpu"
 
     def start_decoder(self, device: Device) -> None:
         if self.uses_gpu:
@@ -34,7 +33,7 @@ class ImagePreparation:
             raise SettingError(f"Images takes one column of files, and not {first.num_columns}.")
         require_files(first.schema[0].type, first.schema[0].name)
         cores = self.processes if isinstance(self.processes, int) else self.processes.here()
-        return _ImageInputs(limits, Stager(self.images, cores, self.uses_gpu), runner)
+        return _ImageInputs(limits, Stager(self.images, cores), runner)
 
 
 @dataclass
@@ -44,17 +43,17 @@ class _ImageInputs:
     runner: Runner
     width: int = 2  # so that the cores go on while a batch waits for its last file
 
-    def prepare(self, table: pa.Table, searching: bool) -> list[Piece]:
-        pieces, start = [], 0
+    def prepare(self, table: pa.Table, searching: bool) -> list[Part]:
+        parts, start = [], 0
         for rows, made in self.stager.runs(table.column(0), self.runner.share_for_cores):
             ready = (
                 failures.fault(made, CPU)
                 if isinstance(made, DataError)
                 else Arguments(rows, [made])
             )
-            pieces.append(Piece(table.slice(start, rows), ready))
+            parts.append(Part(table.slice(start, rows), ready))
             start += rows
-        return pieces
+        return parts
 
     def may_run_ahead(self) -> bool:
         return False

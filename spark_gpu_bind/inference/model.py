@@ -126,12 +126,12 @@ class LocalRunner:
         if calls := self._model.calls:
             self._done.callback(lambda: futures.wait([calls.leave(self._caller)], _CANCEL_SECONDS))
 
-    def gather(self, pieces: list[Packed | Arguments]) -> list[object]:
-        """A single piece that no preparer made is a batch, of whatever kind the scorer stages."""
-        first = pieces[0]
+    def gather(self, parts: list[Packed | Arguments]) -> list[object]:
+        """A single part that no preparer made is a batch, of whatever kind the scorer stages."""
+        first = parts[0]
         has_files = isinstance(first, Arguments) and isinstance(first.values[0], Pictures)
-        is_whole = len(pieces) == 1 and not (has_files or isinstance(first, Parcel))
-        return list(pieces if is_whole else unpacked(pieces, self.target))
+        is_whole = len(parts) == 1 and not (has_files or isinstance(first, Parcel))
+        return list(parts if is_whole else unpacked(parts, self.target))
 
     def run(self, gathered: list[Any], started: Callable[[], None]) -> Answer | Fault:
         self._model.most_rows, answers = self.most_rows, []

@@ -13,7 +13,7 @@ from spark_gpu_bind import settings
 from spark_gpu_bind.binding.assignment import Device
 from spark_gpu_bind.data import formats
 from spark_gpu_bind.data.columns import Columns, column
-from spark_gpu_bind.data.images.spec import Images
+from spark_gpu_bind.data.images.spec import Images, placed
 from spark_gpu_bind.driver.jobs import active_session
 from spark_gpu_bind.driver.preflight import Cluster
 from spark_gpu_bind.errors import DataError, SettingError
@@ -135,6 +135,8 @@ def predict_udf(
         raise SettingError(
             f"prepare is {prepare!r:.80}; pass a function of the columns, or Images."
         )
+    if isinstance(prepare, Images):
+        prepare = placed(prepare, on_gpu, format != "numpy" and not pace.each_row)
     if split is not None:
         _check_split(split, ragged)
     if prepare_processes is not None:
@@ -148,11 +150,14 @@ def predict_udf(
         name = plain_name(str(getattr(load, "__name__", "")).strip("<>")) or "model"
     elif not (isinstance(name, str) and name and name == plain_name(name)):
         raise SettingError(f"name is {name!r:.80}; use 1 to 64 of A-Z, a-z, 0-9 and '_./-'.")
-    head_start(load, format, on_gpu, shared, prepare, pace.each_row)
+    shared = settings.flag("shared", shared)
+    head_start(
+        load, format, on_gpu, shared, isinstance(prepare, Images) and prepare.decoder != "cpu"
+    )
     return PredictUdf(
         Sealed(load), returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
         Sealed(prepare) if callable(prepare) else prepare, prepare_processes,
-        settings.flag("shared", shared), pace, settings.flag("merge_partitions", merge_partitions),
+        shared, pace, settings.flag("merge_partitions", merge_partitions),
         name, None if split is None else Sealed(split),
         settings.flag("group_by_length", group_by_length),
     )  # fmt: skip
@@ -312,8 +317,7 @@ class PredictUdf:
         if self.prepare is not None:
             processes = self.prepare_processes or Cluster(spark).core_share()
             if isinstance(self.prepare, Images):
-                to_gpu = self.on_gpu and self.format != "numpy" and not self.pace.each_row
-                preparation = ImagePreparation(self.prepare, processes, to_gpu)
+                preparation = ImagePreparation(self.prepare, processes)
             else:
                 preparation = Preparation(self.prepare, processes, self.group_by_length)
         model = UserModel(

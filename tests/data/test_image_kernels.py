@@ -16,6 +16,7 @@ from PIL import Image
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.data.images import jpeg
+from spark_gpu_bind.data.images.spec import placed
 from spark_gpu_bind.data.images.staging import Stager
 
 AS_HOST_CODE = """
@@ -74,7 +75,7 @@ def is_complete(kernels):
 def test_the_resize_agrees_with_pillows(kernels, images):
     files = list(pictures.for_the_gpu().values())
     wanted, made = (
-        next(Stager(images, 2, to_gpu).runs(pa.chunked_array([files])))[1]
+        next(Stager(placed(images, to_gpu, True), 2).runs(pa.chunked_array([files])))[1]
         for to_gpu in (False, True)
     )
     stored = [np.asarray(Image.open(io.BytesIO(file)).convert("RGB")) for file in files]

@@ -16,6 +16,7 @@ from PIL import Image, ImageFile
 
 import spark_gpu_bind as sgb
 from spark_gpu_bind.data.images import codec, decoder, jpeg, pillow
+from spark_gpu_bind.data.images.spec import placed
 from spark_gpu_bind.data.images.staging import DECODED, Stager
 from spark_gpu_bind.errors import DataError, ScoringError, SettingError
 
@@ -24,7 +25,7 @@ SMALL = sgb.Images(resize=64, crop=56)
 
 def staged(files, images=SMALL, to_gpu=False, share=0):
     column = files if isinstance(files, pa.ChunkedArray) else pa.chunked_array([files], pa.binary())
-    return [made for _, made in Stager(images, 2, to_gpu).runs(column, share)]
+    return [made for _, made in Stager(placed(images, to_gpu, True), 2).runs(column, share)]
 
 
 @pytest.mark.lowest

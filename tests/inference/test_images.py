@@ -4,6 +4,9 @@ import pictures
 import pytest
 
 import spark_gpu_bind as sgb
+from spark_gpu_bind.binding.assignment import Device
+from spark_gpu_bind.errors import NoGpuError, SettingError
+from spark_gpu_bind.inference.image_inputs import ImagePreparation
 
 SMALL = sgb.Images(resize=64, crop=56)
 
@@ -49,13 +52,22 @@ def test_a_bad_file_or_a_column_of_paths_fails_the_job_with_the_cause(spark):
         files.select(score("name")).collect()
 
 
-def test_a_missing_decoder_is_not_replaced_by_the_cpu():
-    from spark_gpu_bind.binding.assignment import Device
-    from spark_gpu_bind.errors import NoGpuError
-    from spark_gpu_bind.inference.image_inputs import ImagePreparation
-
+def test_the_cpu_does_not_stand_in_for_a_decoder_that_was_asked_for():
     with pytest.raises(NoGpuError, match=r"images-cu13 extra, or pass Images\(decoder='cpu'\)"):
-        ImagePreparation(SMALL, 1, True).start_decoder(Device("GPU-0", "0", 0, "a card"))
+        ImagePreparation(SMALL, 1).start_decoder(Device("GPU-0", "0", 0, "a card"))
+    with pytest.raises(SettingError, match="Pass format='torch'"):
+        sgb.predict_udf(summing, "long", "numpy", prepare=sgb.Images(crop=8, decoder="gpu"))
+
+
+def test_a_rows_pieces_may_be_files(spark):
+    frames = [pictures.good()[name] for name in ("grey", "alpha")] + [b"no frame"]
+    score = sgb.predict_udf(
+        summing, "array<long>", "numpy", split=lambda n: frames[:n], prepare=SMALL, shared=True
+    )
+    *whole, bad = score.with_column(spark.range(0, 4, 1, 1), "y", "id", error_col="e").collect()
+    sums = [pictures.by_pillow(frame).sum((1, 2)).tolist() for frame in frames[:2]]
+    assert [row.y for row in whole] == [[], sums[:1], sums]
+    assert bad.y is None and "no image" in bad.e and bad.e.endswith("(piece 2)")
 
 
 def test_training_gets_each_picture_beside_its_own_row(spark):

@@ -13,6 +13,7 @@ import scoring
 from harness import eventually
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyspark.ml.linalg import VectorUDT
 from scoring import scored
 
 import spark_gpu_bind as sgb
@@ -23,6 +24,7 @@ from spark_gpu_bind.inference.counters import Counters
 from spark_gpu_bind.inference.loop import Loop
 from spark_gpu_bind.inference.model import LocalRunner
 from spark_gpu_bind.inference.pace import Pace
+from spark_gpu_bind.testing import touch_gpu
 
 NUMBER = st.integers(0, 10**6).map(str)
 WORDS = st.lists(st.one_of(NUMBER, NUMBER, NUMBER, st.sampled_from(["x", "stop"])), max_size=12)
@@ -71,7 +73,9 @@ def outcome(row):
 def test_each_row_gets_its_own_pieces_or_its_first_error(batches, size, data):
     group, prepare = data.draw(st.booleans()), data.draw(st.sampled_from([None, parse]))
     policy = {"skip_nulls": True, "report": True, "max_share": 1}
-    scorer = scoring.scorer(lambda _: parse, size, split=words, group=group, prepare=prepare, **policy)
+    scorer = scoring.scorer(
+        lambda _: parse, size, split=words, group=group, prepare=prepare, **policy
+    )
     texts = [pa.array([r if r is None else " ".join(r) for r in b], pa.string()) for b in batches]
     assert list(scoring.task(scorer, texts)) == list(map(outcome, itertools.chain(*batches)))
 
@@ -201,7 +205,7 @@ def test_without_an_error_column_the_job_fails_and_shows_the_row(text, error):
 
 @pytest.mark.parametrize("options", [{"split": words}, {"group": True}])
 def test_too_many_errors_show_the_first_bad_row(options):
-    with pytest.raises(DataError, match="2 of a partition's 4 rows failed.*text = 'x x'"):
+    with pytest.raises(DataError, match=r"2 of a partition's 4 rows failed.*text = 'x x'"):
         scored(parse, ["1", "x x", "2", "x x x x"], report=True, max_share=0.4, **options)
 
 
@@ -261,7 +265,9 @@ def test_rows_are_split_in_several_processes_at_once(tmp_path):
 def test_a_generator_that_a_failed_task_left_ends_with_it():
     pids = []
     with pytest.raises(ZeroDivisionError):
-        scored(lambda batch: pids.extend(batch) or 1 / 0, [1], 1, split=lambda _: iter(os.getpid, 0))
+        scored(
+            lambda batch: pids.extend(batch) or 1 / 0, [1], 1, split=lambda _: iter(os.getpid, 0)
+        )
     assert eventually(lambda: not processes.start_time(int(pids[0])))
 
 
@@ -338,8 +344,58 @@ async def async_pieces(text):
 
 @pytest.mark.parametrize(
     "options",
-    [{"split": "."}, {"split": async_pieces}, {"split": words, "ragged": [True]}, {"group_by_length": 8}],
+    [
+        {"split": "."},
+        {"split": async_pieces},
+        {"split": words, "ragged": [True]},
+        {"group_by_length": 8},
+    ],
 )
 def test_bad_arguments_are_refused(options):
-    with pytest.raises(SettingError, match="split|group_by_length"):
+    with pytest.raises(SettingError, match=r"split|group_by_length"):
         sgb.predict_udf(lambda _: abs, "long", **options)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("options", [{"shared": True}, {"direct_read": False, "prepare": parse}])
+def test_on_spark_each_row_gets_its_pieces_in_order(spark, options):
+    def model(batch):
+        return {"number": (numbers := parse(batch)), "pair": np.stack([numbers, -numbers], 1)}
+
+    rows = [[str(7**n % 10 ** (k % 6 + 1)) for k in range(n % 23)] for n in range(300)]
+    rows += [None, ["1", "x"], ["2", "stop"], list(map(str, range(20_000)))]
+    texts = [(n, row if row is None else " ".join(row)) for n, row in enumerate(rows)]
+    spark.createDataFrame(texts, "n int, text string").createOrReplaceTempView("documents")
+    score = sgb.predict_udf(
+        lambda _: model, "number long, pair array<long>", "numpy", batch_size=64, split=words,
+        group_by_length=True, skip_nulls=True, **options,
+    )  # fmt: skip
+    score.with_errors().register(spark, "score")
+    for n, (result, error) in spark.sql("select n, score(text) from documents").collect():
+        assert all(piece.pair == [piece.number, -piece.number] for piece in result or ())
+        numbers = result and [piece.number for piece in result]
+        assert {"result": numbers, "error": error} == outcome(rows[n])
+
+
+@pytest.mark.versions
+def test_a_pieces_result_may_be_a_vector(spark):
+    score = sgb.predict_udf(
+        lambda _: lambda n: n[:, None] * [1.0, 2.0], VectorUDT(), "numpy", split=range
+    )
+    rows = spark.range(0, 3, 1, 1).select(score("id").alias("y")).collect()
+    assert [[list(v) for v in row.y] for row in rows] == [[], [[0, 0]], [[0, 0], [1, 2]]]
+
+
+def test_a_batch_of_pieces_that_runs_out_of_memory_is_halved(spark):
+    def model(numbers):
+        if len(numbers) > 10:
+            raise RuntimeError("CUDA out of memory")
+        return numbers
+
+    def load(_):
+        touch_gpu()
+        return model
+
+    score = sgb.predict_udf(load, "long", "numpy", split=range, batch_size=64)
+    rows = spark.range(0, 30, 1, 1).select(score("id").alias("y")).collect()
+    assert [row.y for row in rows] == [list(range(n)) for n in range(30)]

@@ -1,4 +1,4 @@
-"""The examples, on one cluster. The last four download a small model from the Hugging Face hub."""
+"""The examples, on one cluster. Several download a small model from the Hugging Face hub."""
 
 from pathlib import Path
 
@@ -56,6 +56,46 @@ def test_image_classifier(spark, tmp_path):
     broken, whole = example("image_classifier").main(spark, str(tmp_path), device="cpu").collect()
     assert broken.label is None and "cut short" in broken.error
     assert (whole.label, whole.error) == ("bell cote, bell cot", None)
+
+
+def test_transcription(spark, tmp_path):
+    import soundfile
+    import soxr
+
+    # Each is one sentence, synthesised by eSpeak NG.
+    speech = Path(__file__).with_name("speech")
+    (weather, rate), (station, _) = (
+        soundfile.read(speech / f"{n}.ogg") for n in ("weather", "station")
+    )
+    long = soxr.resample(
+        np.concatenate([np.pad(station, (0, 30 * rate - len(station))), weather]), rate, 44_100
+    )
+    soundfile.write(tmp_path / "a long.flac", np.stack([long, long], 1) / 2, 44_100)
+    soundfile.write(tmp_path / "b short.wav", weather, rate)
+    (tmp_path / "c page.wav").write_text("<html>")
+    long, short, bad = example("transcription").main(spark, str(tmp_path), device="cpu").collect()
+    assert len(long.windows) == 2 and "station" in long.windows[0] and "today" in long.windows[1]
+    assert (
+        short.text.strip(".").endswith("today")
+        and bad.text is None
+        and "not recognised" in bad.error
+    )
+
+
+def test_document_embeddings(spark, tmp_path):
+    cats, rates = "The cat sleeps on the warm sofa. ", "Interest rates rose again this year. "
+    for name, text in {
+        "long": cats * 45 + rates * 60,
+        "short": "A kitten is napping.",
+        "blank": " ",
+    }.items():
+        (tmp_path / name).write_text(text)
+    rows = example("document_embeddings").main(spark, str(tmp_path), device="cpu").collect()
+    *long, short = sorted(rows)
+    assert [(row.file_name, row.number) for row in long] == [("long", n) for n in range(5)]
+    assert long[0].chunk.startswith(cats) and long[-1].chunk.endswith(rates.strip())
+    first, *_, last = (np.dot(row.embedding, short.embedding) for row in long)
+    assert short.chunk == "A kitten is napping." and first > 0.25 > 0.1 > last
 
 
 def test_extraction(spark):

@@ -1,5 +1,6 @@
 """`Images`: what a column of image files is to become."""
 
+import copy
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -100,6 +101,19 @@ class Images:
         return Framing(
             tall, wide, round((tall - self.crop[0]) / 2), round((wide - self.crop[1]) / 2)
         )
+
+
+def placed(images: Images, on_gpu: bool, takes_gpu_arrays: bool) -> Images:
+    """The same, with the cores as its decoder unless its batches go to a GPU."""
+    if on_gpu and takes_gpu_arrays:
+        return images
+    if on_gpu and images.decoder == "gpu":
+        raise SettingError(
+            "Images(decoder='gpu') makes whole batches on the GPU. Pass format='torch' or 'cupy', "
+            "and no each_row; or leave `decoder` out."
+        )
+    (on_cores := copy.copy(images)).decoder = "cpu"
+    return on_cores
 
 
 def _size(name: str, value: object) -> tuple[int, int]:

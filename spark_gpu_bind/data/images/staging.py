@@ -52,9 +52,9 @@ class Pictures:
 
 
 class Stager:
-    def __init__(self, images: Images, cores: int, to_gpu: bool) -> None:
+    def __init__(self, images: Images, cores: int) -> None:
         pillow.require_pillow()
-        self._images, self._to_gpu = images, to_gpu and images.decoder != "cpu"
+        self._images, self._to_gpu = images, images.decoder != "cpu"
         self._threads = ThreadPoolExecutor(cores, "spark-gpu-bind-image", _step_back)
 
     def runs(

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from spark_gpu_bind.data.formats import NumpyFormat, Staged
 from spark_gpu_bind.data.images import decoder
-from spark_gpu_bind.data.images.spec import Images
+from spark_gpu_bind.data.images.spec import Images, placed
 from spark_gpu_bind.data.images.staging import Pictures, Stager, require_files
 from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.gang.rank.split import Batch, Choice, Split
@@ -28,14 +28,14 @@ class ImageColumns:
                 "{'content': sgb.Images(resize=256, crop=224)}."
             )
         stored = rows.choose(list(prepare), False).names
-        self._images: dict[str, Images] = {stored[name]: prepare[name] for name in prepare}
+        where = target.device.is_gpu, target.library is not np
+        self._images = {stored[name]: placed(prepare[name], *where) for name in prepare}
         for name in self._images:
             require_files(rows.store.schema.field(name).type, name)
             if name not in choice.names.values():
                 raise SettingError(f"`prepare` names column {name!r}. Add it to `columns`.")
         self._choice, self._target, self._cores = choice, target, cores
-        self._to_gpu = target.device.is_gpu and target.library is not np
-        if self._to_gpu and any(each.decoder != "cpu" for each in self._images.values()):
+        if any(each.decoder != "cpu" for each in self._images.values()):
             decoder.of(target.device)
 
     def batches(self, tables: Iterable[pa.Table]) -> Iterator[Batch]:
@@ -44,9 +44,7 @@ class ImageColumns:
         with contextlib.ExitStack() as cleanup:
             thread = ThreadPoolExecutor(1, "spark-gpu-bind-images")
             stagers = {
-                name: cleanup.enter_context(
-                    contextlib.closing(Stager(images, self._cores, self._to_gpu))
-                )
+                name: cleanup.enter_context(contextlib.closing(Stager(images, self._cores)))
                 for name, images in self._images.items()
             }
             cleanup.callback(thread.shutdown, wait=False, cancel_futures=True)

@@ -64,12 +64,12 @@ class _SharedRunner:
         reply, _ = self._ask([], lambda: None)
         self.most_rows, self.width = reply.most_rows, reply.width
 
-    def gather(self, pieces: list[Packed | Arguments]) -> list[Packed]:
+    def gather(self, parts: list[Packed | Arguments]) -> list[Packed]:
         """Preparers have packed theirs, but not those that a search for a bad row left."""
         parcels: list[Packed] = []
-        for is_packed, run in itertools.groupby(pieces, lambda piece: isinstance(piece, Parcel)):
+        for is_packed, run in itertools.groupby(parts, lambda part: isinstance(part, Parcel)):
             if is_packed:
-                parcels += (piece for piece in run if isinstance(piece, Parcel))
+                parcels += (part for part in run if isinstance(part, Parcel))
             else:
                 parcels.append(self._packed([each for each in run if isinstance(each, Arguments)]))
         return parcels
