@@ -14,6 +14,9 @@ from spark_gpu_bind.inference import failures
 from spark_gpu_bind.inference.arguments import Arguments
 from spark_gpu_bind.inference.contracts import Inputs, Part, Runner
 
+# The decoder's calls to the driver slow each of the model's launches, so those must be few.
+_ROWS_BESIDE_DECODER, _BATCH_BYTES = 512, 384 << 20
+
 
 @dataclass(frozen=True)
 class ImagePreparation:
@@ -23,6 +26,10 @@ class ImagePreparation:
     @property
     def uses_gpu(self) -> bool:
         return self.images.decoder != "cpu"
+
+    def batch_rows(self, usual: int) -> int:
+        rows = _ROWS_BESIDE_DECODER if self.uses_gpu else usual
+        return min(rows, max(_BATCH_BYTES // self.images.row_bytes, 1))
 
     def start_decoder(self, device: Device) -> None:
         if self.uses_gpu:

@@ -69,8 +69,9 @@ def predict_udf(
             a piece's.
         format: The library whose arrays the model takes. "numpy" arrays stay on the host. By
             default "torch", or "numpy" with `each_row`.
-        batch_size: Rows for each call of the model. By default 10,000 rows, or 256 with
-            `prepare`, and at most 64 MiB. It is halved whenever the GPU runs out of memory.
+        batch_size: Rows for each call of the model. By default 10,000 rows, 256 with
+            `prepare`, or 512 if the GPU decodes `Images`; and at most 64 MiB.
+            It is halved whenever the GPU runs out of memory.
         shapes: For each column, a row's shape, to read flat arrays as tensors; or None.
         device: "cuda", or "cpu" to score without a GPU.
         ragged: Give array columns as lists of arrays, whose lengths may differ. True means all

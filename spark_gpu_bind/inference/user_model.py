@@ -31,7 +31,7 @@ from spark_gpu_bind.spark.job_files import JobFiles
 
 DEFAULT_BATCH_ROWS = 10_000
 DEFAULT_ROWS_TO_PREPARE = 256  # a decoded row can be a hundred times its stored size
-DEFAULT_BATCH_BYTES, _IMAGE_BATCH_BYTES = 64 << 20, 256 << 20
+DEFAULT_BATCH_BYTES = 64 << 20
 # With each_row, a slow row keeps its whole batch in memory.
 _SINGLE_ROWS, _SINGLE_ROWS_TO_PREPARE, _SINGLE_ROW_BYTES = 256, 32, 4 << 20
 _LEAST_HANDFUL, _MOST_HANDFUL = 64, 1024  # pieces from a splitter: about a batch
@@ -68,7 +68,7 @@ class UserModel:
             return _SINGLE_ROWS_TO_PREPARE if self.preparation else _SINGLE_ROWS, _SINGLE_ROW_BYTES
         rows = DEFAULT_ROWS_TO_PREPARE if self.preparation else DEFAULT_BATCH_ROWS
         if isinstance(self.preparation, ImagePreparation):
-            rows = min(rows, max(_IMAGE_BATCH_BYTES // self.preparation.images.row_bytes, 1))
+            rows = self.preparation.batch_rows(rows)
         return rows, DEFAULT_BATCH_BYTES
 
     def name_columns(self, count: int) -> Sequence[str]:

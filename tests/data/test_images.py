@@ -19,6 +19,7 @@ from spark_gpu_bind.data.images import codec, decoder, jpeg, pillow
 from spark_gpu_bind.data.images.spec import placed
 from spark_gpu_bind.data.images.staging import DECODED, Stager
 from spark_gpu_bind.errors import DataError, ScoringError, SettingError
+from spark_gpu_bind.inference.image_inputs import ImagePreparation
 
 SMALL = sgb.Images(resize=64, crop=56)
 
@@ -156,6 +157,11 @@ def test_what_is_decoded_at_once_stays_within_the_budget(pixels):
     chunks = codec._chunks(pixels)
     assert [row for start, end in chunks for row in range(start, end)] == [*range(len(pixels))]
     assert all(0 < sum(pixels[start:end]) <= jpeg.MOST_BYTES for start, end in chunks)
+
+
+@pytest.mark.parametrize(("side", "rows"), [(224, 512), (1024, 32), (8192, 1)])
+def test_a_default_batch_of_large_crops_has_fewer_rows(side, rows):
+    assert ImagePreparation(sgb.Images(crop=side, std=1), 1).batch_rows(256) == rows
 
 
 def test_decoding_runs_ahead_within_its_memory_and_a_wanted_batch_goes_first():

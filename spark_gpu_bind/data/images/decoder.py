@@ -19,7 +19,7 @@ from spark_gpu_bind.devices.out_of_memory import is_out_of_memory
 from spark_gpu_bind.errors import GpuBindError, ScoringError
 
 _THREADS = 3  # so that the GPU's engines have work while other batches are checked or resized
-_AHEAD_BYTES = 256 << 20
+_AHEAD_BYTES = 320 << 20
 _RECHECK_SECONDS = 0.1  # a batch that is dropped frees its room without a word
 _SHARE_A_SECOND, _MOST_SHARE, _BUSY = 0.04, 0.95, 0.95
 
