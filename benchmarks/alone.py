@@ -28,7 +28,7 @@ file.write_bytes(pickle.dumps(pickle.loads(file.read_bytes())()))
 """
 
 
-def in_own_process(work, seconds):
+def in_own_process(work, seconds, cores=None):
     """What `work()` returns. None if it fails or takes too long, so that the others still run."""
     isolated = [name for _, name in socket.if_nameindex()] == ["lo"]
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
@@ -36,5 +36,7 @@ def in_own_process(work, seconds):
         Path(file.name).write_bytes(cloudpickle.dumps(work))
         command = [*([] if isolated else ALONE), sys.executable, "-c", PROGRAM, file.name]
         limited = ["timeout", "--verbose", "--signal=KILL", str(seconds), *command]
-        done = subprocess.run(limited, env=os.environ | VARIABLES | {"PYTHONPATH": path})
+        allowed = sorted(os.sched_getaffinity(0))[:cores]
+        pinned = ["taskset", "--cpu-list", ",".join(map(str, allowed)), *limited]
+        done = subprocess.run(pinned, env=os.environ | VARIABLES | {"PYTHONPATH": path})
         return None if done.returncode else pickle.loads(Path(file.name).read_bytes())

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from alone import in_own_process
 from bench import python_mib, sampling
-from model_engines import cluster
+from spark_engines import cluster
 
 PARTITIONS, TEMPLATE_TOKENS = 64, 3
 SHAPES = {  # hidden size, feed-forward size, layers, heads, key heads, words

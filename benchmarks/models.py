@@ -1,94 +1,116 @@
-"""Score JPEGs or short texts with each engine, in a fresh process, and compare the results.
+"""Score photos, texts or recordings with each engine, in a fresh process, and compare them.
 
-`whole` and `fractions` are predict_udf with prepare and shared=True, where a task holds all of the
-GPU or one core's share of it. `preparing` and `model` are the two limits. `daft` prepares in
-threads, and `daft_processes` in processes.
+`fractions` and `whole` are this package, where a task holds one core's share of the GPU or all of
+it. `model` is the model alone. docs/benchmarks.md describes the works and the other engines.
 """
 
 import argparse
-import functools
 import math
 import os
-import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-import model_work
+import numpy as np
 from alone import in_own_process
-from bench import python_mib, sampling
-from model_engines import ENGINES, Setup
+from model_engines import ENGINES, OURS, rate_of_model_alone
+from model_setup import Setup
+from model_timing import first_and_warm, host_memory
+from model_works import TINY_WORKS, WORKS, write_file
 
-# These need no time to get up to speed, and the last would take minutes. All files are alike.
-SHARE_OF_FILES = {"preparing": 1 / 2, "model": 1 / 2, "predict_batch_udf": 1 / 16}
-
-
-def measure(engine, setup, repeats, memory):
-    used, host, seconds = [0], [0], []
-
-    def look():
-        if memory:
-            host.append(python_mib())
-        if setup.device == "cuda":
-            import pynvml
-
-            pynvml.nvmlInit()
-            used.append(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used)
-
-    with sampling(look):
-        for job in ENGINES[engine](setup):
-            for _ in range(1 + repeats):
-                start = time.perf_counter()
-                total = job()
-                seconds.append(time.perf_counter() - start)
-    times = {"cold": seconds[0], "warm": statistics.median(seconds[1:])}
-    return times | {"total": total, "gpu": max(used), "host": max(host)}
+USUAL = ["model", "fractions", "ray", "daft", "ray_gpu_decode", "daft_gpu_decode"]
+# Of the spread between rows. Results in the wrong rows would differ by 140%.
+TOLERANCE = 0.1
 
 
-def on_share_of_files(setup, share):
-    files = sorted(Path(setup.folder).iterdir())
-    kept = files[: math.ceil(len(files) * share)]
-    folder = tempfile.mkdtemp(dir=Path(setup.folder).parent)
-    for file in kept:
-        Path(folder, file.name).hardlink_to(file)
-    return setup._replace(folder=folder, rows=setup.rows // len(files) * len(kept))
+def measure(name, options, scratch):
+    """Returns what went wrong."""
+    work = (TINY_WORKS if options.device == "cpu" else WORKS)[name]
+    work = work._replace(batch=options.batch or work.batch)
+    write_file(work, file := Path(scratch, "rows.parquet"))
+    row_bytes = file.stat().st_size // work.file_rows
+    print(f"{name}: {row_bytes:,} bytes a row, {options.cores} cores", flush=True)
+    conf = dict(setting.split("=", 1) for setting in options.conf)
+    setup = Setup(work, str(file), options.cores, options.device, options.copies, conf)
+    seen, faults = {}, []
+    for engine in options.engines:
+        if engine == "model":
+            action = partial(rate_of_model_alone, setup)
+        elif ENGINES[engine].only_for not in (None, work.kind):
+            continue
+        elif options.memory:
+            action = partial(host_memory, engine, setup)
+        else:
+            action = partial(first_and_warm, engine, setup, options.job_seconds)
+        setup.forget_calls()
+        if not (figures := in_own_process(action, options.seconds, options.cores)):
+            faults.append(f"{engine} failed on {name}.")
+            print(f"  {faults[-1]}", flush=True)
+            continue
+        seen[engine] = figures
+        if engine == "model":
+            print(f"  {'the model alone':18} {figures:,.1f} rows a second", flush=True)
+    if options.memory:
+        return faults
+    limit = seen.pop("model", None)
+    print_ratios(seen, limit)
+    return faults + [f"The results of {engine} differ on {name}." for engine in differing(seen)]
+
+
+def print_ratios(jobs, limit):
+    groups = {}
+    for name in jobs:
+        groups.setdefault(ENGINES[name].group, []).append(name)
+    for ours in groups.pop(OURS, []):
+        first, warm = jobs[ours]
+        if limit:
+            print(f"  {ours} reaches {warm.rate / limit:.0%} of the model alone")
+        for group, names in groups.items():
+            firsts, warms = zip(*(jobs[name] for name in names), strict=True)
+            print(
+                f"  {ours} against the fastest of the {group} ({', '.join(names)}): "
+                f"warm {warm.rate / max(job.rate for job in warms):.2f}x, first to last batch "
+                f"{warm.scoring_rate / max(job.scoring_rate for job in warms):.2f}x, "
+                f"first job {first.rate / max(job.rate for job in firsts):.2f}x"
+            )
+
+
+def differing(jobs):
+    """The engines whose warm results are too far from those of the first engine's first job."""
+    if not jobs:
+        return []
+    expected, gaps = next(iter(jobs.values()))[0].results.mean(0), {}
+    for name, (_, warm) in jobs.items():
+        gaps[name] = math.inf
+        if warm.results.shape[1:] == expected.shape:
+            worst_copies = abs(warm.results - expected).max(0)
+            gaps[name] = np.sqrt(np.mean(worst_copies**2)) / expected.std()
+    listed = ", ".join(f"{name} {gap:.1%}" for name, gap in gaps.items())
+    print(f"  results differ by {listed} (up to {TOLERANCE:.0%} passes)", flush=True)
+    return [name for name, gap in gaps.items() if not gap <= TOLERANCE]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=[*model_work.NETWORKS, "text"])
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    parser.add_argument("--rows", type=int, help="by default 32,768 images or 1,048,576 texts")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--repeats", type=int, default=2, help="warm runs after the cold one")
-    parser.add_argument("--memory", action="store_true", help="show host memory, and no speed")
-    parser.add_argument("--seconds", type=int, default=1800, help="the most for one engine")
-    options, cores = parser.parse_args(), len(os.sched_getaffinity(0))
-    batch, rows = (2048, 1 << 20) if options.work == "text" else (128, 1 << 15)
-    rows, totals, failed = (options.rows or rows) // (4 * cores) * 4 * cores, {}, []
-    with tempfile.TemporaryDirectory() as scratch:
-        (folder := Path(scratch, "rows")).mkdir()
-        model_work.write_rows(options.work, folder, rows, 4 * cores)
-        all_files = Setup(options.work, str(folder), rows, batch, cores, options.device)
-        for engine in options.engines:
-            setup = on_share_of_files(all_files, SHARE_OF_FILES.get(engine, 1))
-            work = functools.partial(measure, engine, setup, options.repeats, options.memory)
-            if not (seen := in_own_process(work, options.seconds)):
-                failed.append(engine)
-                continue
-            cold, warm = setup.rows / seen["cold"], setup.rows / seen["warm"]
-            speeds = f"cold {cold:8,.0f}   warm {warm:8,.0f} rows/s"
-            # Reading each process's memory slows the job.
-            figures = f"host {seen['host']:,} MiB" if options.memory else speeds
-            print(f"{engine:18} {figures}   GPU {seen['gpu'] / 2**30:.1f} GiB", flush=True)
-            if seen["total"] is not None:
-                totals[engine] = seen["total"] / setup.rows
-    if not all(math.isclose(each, min(totals.values()), rel_tol=1e-3) for each in totals.values()):
-        raise SystemExit(f"The results differ: {totals}")
-    if totals:
-        print(f"Results agree within 0.1%: {', '.join(totals)}")
-    if failed:
-        raise SystemExit(f"These engines failed, as printed above: {', '.join(failed)}")
+    add = parser.add_argument
+    add("works", nargs="+", choices=WORKS)
+    add("--engines", nargs="+", choices=["model", *ENGINES], default=USUAL)
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu has tiny tables and models")
+    add("--cores", type=int, default=len(os.sched_getaffinity(0)), help="for each engine")
+    add("--batch", type=int, help="rows or windows for each call of the model")
+    add("--copies", type=int, default=4, help="of the model, in peers that decode on the GPU")
+    add("--conf", action="append", default=[], metavar="KEY=VALUE", help="a setting of Spark")
+    add("--job-seconds", type=float, default=20, help="the least for a warm job")
+    add("--seconds", type=int, default=120, help="the most for one engine")
+    add("--memory", action="store_true", help="show host memory, and no speed")
+    options, faults, start = parser.parse_args(), [], time.perf_counter()
+    for name in options.works:
+        with tempfile.TemporaryDirectory() as scratch:
+            faults += measure(name, options, scratch)
+        print(f"  {time.perf_counter() - start:.0f} s so far", flush=True)
+    if faults:
+        raise SystemExit("\n".join(faults))
 
 
 if __name__ == "__main__":
