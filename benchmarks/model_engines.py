@@ -4,13 +4,14 @@ Each starts, and yields a job: a function from a folder to an Arrow table of `id
 the first number of each row's result, or for a recording the list of its windows' results.
 """
 
-import itertools
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import pyarrow.parquet as pq
+from daft_engines import on_daft
+from ray_engines import on_ray
 from spark_engines import on_spark
 
 ALONE_SECONDS = 3
@@ -25,9 +26,17 @@ class Engine(NamedTuple):
 
 
 OURS, PEERS, GPU_PEERS = "ours", "peers", "peers with the GPU's decoder"
+SORTING_PEERS = "peers that sort by length"
 ENGINES = {
     "fractions": Engine(partial(on_spark, "fractions"), OURS),
     "whole": Engine(partial(on_spark, "whole"), OURS),
+    "ray": Engine(on_ray, PEERS, False),
+    "daft": Engine(on_daft, PEERS),
+    "daft_processes": Engine(partial(on_daft, processes=True), PEERS),
+    "ray_gpu_decode": Engine(partial(on_ray, gpu_decode=True), GPU_PEERS, False, "photos"),
+    "daft_gpu_decode": Engine(partial(on_daft, gpu_decode=True), GPU_PEERS, False, "photos"),
+    "ray_sorted": Engine(partial(on_ray, sort=True), SORTING_PEERS, False, "texts"),
+    "daft_sorted": Engine(partial(on_daft, sort=True), SORTING_PEERS, True, "texts"),
 }
 
 
@@ -50,10 +59,8 @@ def rate_of_model_alone(setup):
     batches = [batch.to(setup.device) for batch in batches]
     for batch in batches * 2:
         model(batch).cpu()
-    start = time.perf_counter()
-    for rounds in itertools.count(1):
-        results = [model(batch) for batch in batches]
-        if time.perf_counter() - start > ALONE_SECONDS:
-            results[-1].cpu()  # waits for the GPU
-            return rounds * sum(map(len, batches)) / pieces_a_row / (time.perf_counter() - start)
-    return None
+    start, rounds = time.perf_counter(), 0
+    while time.perf_counter() - start < ALONE_SECONDS:
+        results, rounds = [model(batch) for batch in batches], rounds + 1
+    results[-1].cpu()  # waits for the GPU
+    return rounds * sum(map(len, batches)) / pieces_a_row / (time.perf_counter() - start)

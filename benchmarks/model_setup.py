@@ -2,6 +2,7 @@
 
 import functools
 import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Setup(NamedTuple):
     def load_for_host_arrays(self):
         import torch
 
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         model = self.load(self.device)
         infer = torch.inference_mode()(model)
         return lambda rows: infer(torch.as_tensor(rows, device=self.device)).cpu().numpy()

@@ -35,7 +35,7 @@ class Job(NamedTuple):
 def first_and_warm(name, setup, least_seconds):
     engine = ENGINES[name]
     with contextlib.contextmanager(engine.start)(setup) as job:
-        latest = first = _timed(job, setup, setup.work.first_files)
+        latest = first = _timed(job, setup, setup.cores)
         print(f"  {name:18} first job {first.seconds:6.1f} s for {first.rows:,} rows", flush=True)
         # Rows are prepared while a model loads, so a first job's pace can be far too high.
         rate = first.scoring_rate
@@ -59,7 +59,7 @@ def first_and_warm(name, setup, least_seconds):
 def host_memory(name, setup):
     """Reading each process's memory slows a job, so these jobs are not timed."""
     with contextlib.contextmanager(ENGINES[name].start)(setup) as job:
-        for files in (setup.work.first_files, 10 * setup.work.first_files):
+        for files in (setup.cores, 10 * setup.cores):
             seen = [0]
             with sampling(lambda seen=seen: seen.append(python_mib())):
                 rows = _timed(job, setup, files).rows
@@ -68,7 +68,7 @@ def host_memory(name, setup):
 
 
 def _files(setup, rows):
-    return max(math.ceil(rows / setup.work.file_rows), setup.work.first_files // 2)
+    return max(math.ceil(rows / setup.work.file_rows), setup.cores // 2)
 
 
 def _timed(job, setup, files):

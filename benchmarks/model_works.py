@@ -21,7 +21,6 @@ class Work(NamedTuple):
     distinct_rows: int
     file_rows: int
     group_rows: int
-    first_files: int
     batch: int
     # Rows a second that one core prepares at best. This only helps to size jobs.
     core_rate: int
@@ -34,18 +33,16 @@ class Work(NamedTuple):
 _small = partial(photo_work.photograph, 500 * 375, 19)
 _large = partial(photo_work.photograph, 2000 * 1500, 9)
 WORKS = {
-    "photos": Work("photos", _small, 256, 512, 256, 32, 128, 180),
-    "large-photos": Work("photos", _large, 64, 128, 32, 16, 128, 28),
-    "texts": Work("texts", text_work.text, 4096, 8192, 4096, 16, 512, 6000),
-    "recordings": Work(
-        "recordings", partial(recording_work.recording, 600), 32, 32, 8, 16, 128, 25
-    ),
+    "photos": Work("photos", _small, 256, 512, 256, 128, 180),
+    "large-photos": Work("photos", _large, 64, 128, 32, 128, 28),
+    "texts": Work("texts", text_work.text, 4096, 4096, 4096, 512, 6000),
+    "recordings": Work("recordings", partial(recording_work.recording, 600), 32, 32, 8, 128, 25),
 }
 TINY_WORKS = {
-    "photos": Work("photos", _small, 16, 32, 16, 2, 16, 180),
-    "large-photos": Work("photos", _large, 4, 4, 2, 2, 4, 28),
-    "texts": Work("texts", text_work.text, 128, 256, 128, 2, 32, 6000),
-    "recordings": Work("recordings", partial(recording_work.recording, 150), 6, 6, 3, 2, 4, 25),
+    "photos": Work("photos", _small, 16, 32, 16, 16, 180),
+    "large-photos": Work("photos", _large, 4, 4, 2, 4, 28),
+    "texts": Work("texts", text_work.text, 128, 256, 128, 32, 6000),
+    "recordings": Work("recordings", partial(recording_work.recording, 150), 6, 6, 3, 4, 25),
 }
 
 

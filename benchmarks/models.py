@@ -19,7 +19,7 @@ from model_setup import Setup
 from model_timing import first_and_warm, host_memory
 from model_works import TINY_WORKS, WORKS, write_file
 
-USUAL = ["model", "fractions", "ray", "daft", "ray_gpu_decode", "daft_gpu_decode"]
+USUAL = ["model", "fractions", "ray", "daft", "daft_processes", "ray_gpu_decode", "daft_gpu_decode"]
 # Of the spread between rows. Results in the wrong rows would differ by 140%.
 TOLERANCE = 0.1
 
@@ -102,7 +102,7 @@ def main():
     add("--copies", type=int, default=4, help="of the model, in peers that decode on the GPU")
     add("--conf", action="append", default=[], metavar="KEY=VALUE", help="a setting of Spark")
     add("--job-seconds", type=float, default=20, help="the least for a warm job")
-    add("--seconds", type=int, default=120, help="the most for one engine")
+    add("--seconds", type=int, default=150, help="the most for one engine")
     add("--memory", action="store_true", help="show host memory, and no speed")
     options, faults, start = parser.parse_args(), [], time.perf_counter()
     for name in options.works:

@@ -1,5 +1,6 @@
 """JPEGs of mixed sizes, their decoding by hand, and ResNet-50 with seeded random weights."""
 
+import contextlib
 import io
 import math
 
@@ -49,9 +50,8 @@ def device_decoder(device):
     """A function from files to pixels on the device, as `prepare` shapes them."""
     import torch
 
-    decode, kind = _pillow_decode, torch.float32
-    if device != "cpu":
-        decode, kind = _nvimgcodec_decoder(), torch.float16
+    decoded = _pillow_decoded if device == "cpu" else _nvimgcodec_decoder()
+    kind = torch.float32 if device == "cpu" else torch.float16
 
     def framed(image):
         tall, wide, top, left = framing(*image.shape[:2])
@@ -62,10 +62,8 @@ def device_decoder(device):
         return smaller[0, :, top : top + CROP, left : left + CROP]
 
     def pixels(files):
-        images = decode(list(files))
-        batch = torch.stack([framed(torch.as_tensor(image, device=device)) for image in images])
-        if device != "cpu":  # the decoder's memory is freed with `images`
-            torch.cuda.current_stream().synchronize()
+        with decoded(files) as images:
+            batch = torch.stack([framed(torch.as_tensor(each, device=device)) for each in images])
         return batch.permute(0, 2, 3, 1)
 
     return pixels
@@ -75,14 +73,22 @@ def _nvimgcodec_decoder():
     import torch
     from nvidia import nvimgcodec
 
-    decoder = nvimgcodec.Decoder(max_num_cpu_threads=4)
-    return lambda files: decoder.decode(files, cuda_stream=torch.cuda.current_stream().cuda_stream)
+    stream, decoder = torch.cuda.Stream(), nvimgcodec.Decoder(max_num_cpu_threads=4)
+
+    @contextlib.contextmanager
+    def decoded(files):
+        with torch.cuda.stream(stream):
+            yield decoder.decode(files, cuda_stream=stream.cuda_stream)
+        stream.synchronize()
+
+    return decoded
 
 
-def _pillow_decode(files):
+@contextlib.contextmanager
+def _pillow_decoded(files):
     from PIL import Image
 
-    return [np.array(Image.open(io.BytesIO(data))) for data in files]
+    yield [np.array(Image.open(io.BytesIO(data))) for data in files]
 
 
 def loader(tiny, watched):
