@@ -13,7 +13,7 @@ from model_engines import ENGINES, PEERS
 from model_works import table_of
 
 # A job is sized to last a little longer than it must, since the estimate is rough.
-MARGIN, PROBE_SHARE = 1.15, 0.1
+MARGIN, PROBE_SHARE = 1.12, 0.1
 
 
 class Job(NamedTuple):

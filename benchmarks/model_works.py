@@ -33,7 +33,7 @@ class Work(NamedTuple):
 _small = partial(photo_work.photograph, 500 * 375, 19)
 _large = partial(photo_work.photograph, 2000 * 1500, 9)
 WORKS = {
-    "photos": Work("photos", _small, 256, 512, 256, 128, 180),
+    "photos": Work("photos", _small, 256, 512, 256, 512, 180),
     "large-photos": Work("photos", _large, 64, 128, 32, 128, 28),
     "texts": Work("texts", text_work.text, 4096, 4096, 4096, 512, 6000),
     "recordings": Work("recordings", partial(recording_work.recording, 600), 32, 32, 8, 128, 25),

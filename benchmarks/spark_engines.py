@@ -45,7 +45,10 @@ def _scorer(setup):
     elif work.kind == "texts":
         inputs = {"prepare": work.code.prepare, "group_by_length": True}
     else:
-        inputs, returns = {"split": work.code.windows, "prepare": work.code.prepare}, "float"
+        inputs, returns = (
+            {"split": work.code.windows, "prepare": work.code.prepare, "ragged": True},
+            "float",
+        )
     return sgb.predict_udf(
         setup.load, returns, shared=True, batch_size=work.batch, device=setup.device, **inputs
     )
