@@ -72,3 +72,14 @@ def test_a_filter_does_not_take_one_pieces_index_for_anothers(spark, tmp_path):
     pieces = sorted(map(str, tmp_path.glob("pieces/part-*")))
     Driver(spark).ask("publish", path=(out := str(tmp_path / "out")), pieces=pieces)
     assert spark.read.parquet(out).where("id = 150").collect() == [(150,)]
+
+
+def test_row_groups_are_all_numbered_or_none_is(spark, tmp_path):
+    """Comet and the other readers that are built on Arrow for Rust refuse a mixture."""
+    spark.range(0, 200, 1, 2).write.parquet(str(tmp_path / "pieces"))
+    pieces = sorted(map(str, tmp_path.glob("pieces/part-*")))
+    Driver(spark).ask("publish", path=str(tmp_path / "out"), pieces=pieces)
+    (data,), java = map(Path.read_bytes, tmp_path.glob("out/*")), spark._jvm
+    footer = java.java.io.ByteArrayInputStream(data[-8 - int.from_bytes(data[-8:-4], "little") :])
+    groups = java.org.apache.parquet.format.Util.readFileMetaData(footer).getRow_groups()
+    assert [group.isSetOrdinal() for group in groups] == [False, False]

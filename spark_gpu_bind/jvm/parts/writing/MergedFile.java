@@ -34,6 +34,8 @@ final class MergedFile {
 
   InputStream whole() throws IOException {
     if (parts.size() > 1) {
+      // Arrow's reader for Rust refuses a file in which only some groups have a number.
+      for (Object group : footer.getRow_groups()) ((RowGroup) group).unsetOrdinal();
       ByteArrayOutputStream end = new ByteArrayOutputStream();
       Util.writeFileMetaData(footer, end);
       end.write(ByteBuffer.allocate(TAIL).order(ByteOrder.LITTLE_ENDIAN).putInt(end.size()).put("PAR1".getBytes("US-ASCII")).array());
@@ -43,7 +45,6 @@ final class MergedFile {
   }
 
   private static RowGroup shifted(RowGroup group, long by) {
-    group.unsetOrdinal();
     if (group.isSetFile_offset()) group.setFile_offset(group.getFile_offset() + by);
     for (Object each : group.getColumns()) {
       ColumnChunk chunk = (ColumnChunk) each;
