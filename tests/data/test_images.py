@@ -175,6 +175,15 @@ def test_decoding_runs_ahead_within_its_memory_and_a_wanted_batch_goes_first():
     assert eventually(lambda: len(decoded) == 5)
 
 
+def test_the_cores_share_grows_only_while_the_decoder_has_no_rest():
+    threads, shares = decoder.Decoder(lambda: None), []
+    for busy, idle in [(0.8, 0.2), (1, 0), (0.8, 0.2)]:
+        for _ in range(100):
+            threads._adjust_share(busy, idle)
+        shares.append(threads.share_for_cores)
+    assert shares == [0, 0.95, 0]
+
+
 def test_a_decoder_that_cannot_start_is_not_blamed_on_a_file():
     threads = decoder.Decoder(lambda: ctypes.CDLL("libabsent.so"))
     (batch,) = staged([pictures.good()["grey"]], to_gpu=True)
