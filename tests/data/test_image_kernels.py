@@ -124,6 +124,8 @@ def test_restarts_must_all_be_there_and_in_order(is_complete):
     assert not is_complete(file[:second] + file[third:])
     assert not is_complete(file.replace(b"\xff\xd1", b"\xff\xd2", 1))
     assert not is_complete(file.replace(b"\xff\xd1", b"", 1))
+    announced = b"\xff\xdd\0\4\0\7\xff\xda"  # after each 7 units, in a file that has none
+    assert not is_complete(pictures.good()["grey"].replace(b"\xff\xda", announced, 1))
 
 
 def test_pillow_finds_all_blocks_in_a_damaged_file_that_passes(is_complete):
