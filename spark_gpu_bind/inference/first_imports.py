@@ -41,7 +41,9 @@ class _UncertainError(Exception):
 def imports_of(scorer: Scorer) -> tuple[Import, ...]:
     assert isinstance(scorer, UserModel)
     load = scorer.loader.opened() if isinstance(scorer.loader, Sealed) else scorer.loader
-    decodes = isinstance(scorer.preparation, ImagePreparation) and scorer.preparation.uses_gpu
+    decodes = (
+        isinstance(scorer.preparation, ImagePreparation) and scorer.preparation.images.uses_gpu
+    )
     return first_imports(load, scorer.format, decodes)
 
 

@@ -13,6 +13,7 @@ from spark_gpu_bind.errors import DataError, SettingError
 from spark_gpu_bind.inference import failures
 from spark_gpu_bind.inference.arguments import Arguments
 from spark_gpu_bind.inference.contracts import Inputs, Part, Runner
+from spark_gpu_bind.inference.preparation import process_count
 
 # The decoder's calls to the driver slow each of the model's launches, so those must be few.
 _ROWS_BESIDE_DECODER, _BATCH_BYTES = 512, 384 << 20
@@ -23,24 +24,19 @@ class ImagePreparation:
     images: Images
     processes: int | CoreShare  # here they are threads, since Pillow decodes without Python's lock
 
-    @property
-    def uses_gpu(self) -> bool:
-        return self.images.decoder != "cpu"
-
     def batch_rows(self, usual: int) -> int:
-        rows = _ROWS_BESIDE_DECODER if self.uses_gpu else usual
+        rows = _ROWS_BESIDE_DECODER if self.images.uses_gpu else usual
         return min(rows, max(_BATCH_BYTES // self.images.row_bytes, 1))
 
     def start_decoder(self, device: Device) -> None:
-        if self.uses_gpu:
+        if self.images.uses_gpu:
             decoder.of(device)
 
     def inputs(self, limits: tuple[int, int], first: pa.RecordBatch, runner: Runner) -> Inputs:
         if first.num_columns != 1:
             raise SettingError(f"Images takes one column of files, and not {first.num_columns}.")
         require_files(first.schema[0].type, first.schema[0].name)
-        cores = self.processes if isinstance(self.processes, int) else self.processes.here()
-        return _ImageInputs(limits, Stager(self.images, cores), runner)
+        return _ImageInputs(limits, Stager(self.images, process_count(self.processes)), runner)
 
 
 @dataclass

@@ -152,9 +152,7 @@ def predict_udf(
     elif not (isinstance(name, str) and name and name == plain_name(name)):
         raise SettingError(f"name is {name!r:.80}; use 1 to 64 of A-Z, a-z, 0-9 and '_./-'.")
     shared = settings.flag("shared", shared)
-    head_start(
-        load, format, on_gpu, shared, isinstance(prepare, Images) and prepare.decoder != "cpu"
-    )
+    head_start(load, format, on_gpu, shared, isinstance(prepare, Images) and prepare.uses_gpu)
     return PredictUdf(
         Sealed(load), returns, format, batch_size, shapes, on_gpu, key, ragged, mapped, bad_rows,
         Sealed(prepare) if callable(prepare) else prepare, prepare_processes,

@@ -28,7 +28,7 @@ class Header(NamedTuple):
 def plain_header(file: memoryview) -> Header | None:
     """For a baseline JPEG, in grey or YCbCr, that has its end. Pillow judges all other files.
 
-    Pillow's own reading of a header takes ten times as long, and does not tell all of this.
+    Pillow's own reading of a header is slower, and does not tell all of this.
     """
     if file[:2] != START or file[-2:] != END:
         return None

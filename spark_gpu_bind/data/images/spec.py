@@ -79,6 +79,11 @@ class Images:
             raise SettingError(f"max_pixels is {max_pixels:,}; use at most {_MOST_PIXELS:,}.")
 
     @property
+    def uses_gpu(self) -> bool:
+        """Whether a GPU may decode some of the files."""
+        return self.decoder != "cpu"
+
+    @property
     def dtype(self) -> type[np.uint8 | np.float32]:
         """The type of a batch's values."""
         return np.uint8 if self.levels is None else np.float32

@@ -54,7 +54,7 @@ class Pictures:
 class Stager:
     def __init__(self, images: Images, cores: int) -> None:
         pillow.require_pillow()
-        self._images, self._to_gpu = images, images.decoder != "cpu"
+        self._images = images
         self._threads = ThreadPoolExecutor(cores, "spark-gpu-bind-image", _step_back)
 
     def runs(
@@ -88,7 +88,7 @@ class Stager:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _header(self, file: memoryview | None) -> jpeg.Header | None:
-        header = jpeg.plain_header(file) if file and self._to_gpu else None
+        header = jpeg.plain_header(file) if file and self._images.uses_gpu else None
         return (
             header if header and header.height * header.width <= self._images.max_pixels else None
         )
@@ -104,7 +104,7 @@ class Stager:
     ) -> Pictures | HostArray:
         images, done = self._images, [row for row in run if not isinstance(row, Encoded)]
         pixels = np.stack(done) if done else np.empty((0, *images.crop, 3), np.uint8)
-        if not self._to_gpu:
+        if not images.uses_gpu:
             return as_batch(images, pixels)
         numbers = iter(range(len(done)))
         table = np.array(

@@ -35,7 +35,7 @@ class ImageColumns:
             if name not in choice.names.values():
                 raise SettingError(f"`prepare` names column {name!r}. Add it to `columns`.")
         self._choice, self._target, self._cores = choice, target, cores
-        if any(each.decoder != "cpu" for each in self._images.values()):
+        if any(each.uses_gpu for each in self._images.values()):
             decoder.of(target.device)
 
     def batches(self, tables: Iterable[pa.Table]) -> Iterator[Batch]:

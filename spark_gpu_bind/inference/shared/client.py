@@ -25,6 +25,7 @@ from spark_gpu_bind.inference.early_task import SERVER
 from spark_gpu_bind.inference.failures import Fault
 from spark_gpu_bind.inference.model import LocalRunner
 from spark_gpu_bind.inference.parcels import Parcel
+from spark_gpu_bind.inference.preparation import taken
 from spark_gpu_bind.inference.shared import Opening, Reply, Request, ToServer
 from spark_gpu_bind.inference.user_model import UserModel
 from spark_gpu_bind.spark.job_files import JobFiles
@@ -75,10 +76,7 @@ class _SharedRunner:
         return parcels
 
     def _packed(self, batches: list[Arguments]) -> Packed:
-        try:
-            parcel = self._spare.pop()
-        except IndexError:
-            parcel = Packed()
+        parcel = taken(self._spare) or Packed()
         if all(batch.leaves_its_parcel for batch in batches):
             parcel.return_to(self._spare)
         return parcel.filled(batches)
